@@ -11,6 +11,8 @@ WORKDIR /src
 COPY constraints.txt ./
 RUN pip install --no-cache-dir --constraint constraints.txt ${TORCH_INDEX:+--extra-index-url $TORCH_INDEX} torch
 COPY pyproject.toml README.md ./
+COPY client client
+COPY core core
 COPY migrations migrations
 COPY service service
 COPY workers workers

@@ -27,7 +27,7 @@ from benchmarks.report import number, print_table, progress, spread
 from benchmarks.service import BenchService
 from benchmarks.workloads import CODE, MLP, TINY, factory
 from tests.support.ranks import run_ranks
-from trainshed.events import EventBatch
+from trainshed_core.events import EventBatch
 
 SERIES = 200
 PARTS = 5

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import AliasChoices
 
-from trainshed.config import JobConfig
-from trainshed.config.base import Section
-from trainshed.config.parsing import MAX_CONFIG_BYTES, MAX_DEPTH, MAX_VALUES, MAX_YAML_VALUES
+from trainshed_core.config import JobConfig
+from trainshed_core.config.base import Section
+from trainshed_core.config.parsing import MAX_CONFIG_BYTES, MAX_DEPTH, MAX_VALUES, MAX_YAML_VALUES
 
 PAGE = Path(__file__).with_name("config.md")
 INTRODUCTION = f"""\

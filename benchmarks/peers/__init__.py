@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from benchmarks.options import RANKS, ROOT
-from trainshed_service.home import stored_token
+from trainshed_core.home import stored_token
 from trainshed_service.scheduler import ray_settings
 
 PATIENCE_SECONDS = 900

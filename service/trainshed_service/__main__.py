@@ -2,7 +2,7 @@
 
 import sys
 
-from trainshed_service.errors import CannotStart
+from trainshed_core.errors import CannotStart
 from trainshed_service.serve import serve
 from trainshed_service.settings import Settings
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from trainshed.storage import Storage
-from trainshed_service.schemas.cluster import Cluster
+from trainshed_core.schemas.cluster import Cluster
+from trainshed_core.storage import Storage
 from trainshed_service.settings import Settings
 from trainshed_service.store.store import Store
 

@@ -41,9 +41,5 @@ class Superseded(ServiceError):
     """The attempt that wrote this no longer owns its job."""
 
 
-class CannotStart(ServiceError):
-    """The service cannot run with these settings."""
-
-
 class RayLost(ServiceError):
     """Ray cannot be reached, or has restarted."""

@@ -3,7 +3,7 @@
 import logging
 import threading
 
-from trainshed.storage import Storage
+from trainshed_core.storage import Storage
 from trainshed_service import layout
 from trainshed_service.store.store import Store
 

@@ -12,10 +12,10 @@ from contextlib import ExitStack, contextmanager
 
 import uvloop
 
-from trainshed.storage import INCOMING, Storage
+from trainshed_core.errors import CannotStart
+from trainshed_core.home import Home, login_link, stored_token
+from trainshed_core.storage import INCOMING, Storage
 from trainshed_service.backend import Backend, Changes
-from trainshed_service.errors import CannotStart
-from trainshed_service.home import Home, login_link, stored_token
 from trainshed_service.housekeeping import collect_uploads, empty_trash
 from trainshed_service.scheduler.supervisor import Supervisor
 from trainshed_service.settings import LOG_FORMAT, Settings

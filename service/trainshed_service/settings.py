@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from trainshed_service.home import DEFAULT_HOME, DEFAULT_PORT
+from trainshed_core.home import DEFAULT_HOME, DEFAULT_PORT
 
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 

@@ -5,19 +5,19 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from trainshed.config import JobConfig
-from trainshed.config.inheritance import inherit
-from trainshed.config.job import InitFrom
-from trainshed.config.parsing import parse_with_lines
-from trainshed.config.problems import ConfigError, Problem
-from trainshed.config.uploads import UPLOAD_REF
-from trainshed.config.validation import validate
-from trainshed.protocol import MODEL_FILE
+from trainshed_core.config import JobConfig
+from trainshed_core.config.inheritance import inherit
+from trainshed_core.config.job import InitFrom
+from trainshed_core.config.parsing import parse_with_lines
+from trainshed_core.config.problems import ConfigError, Problem
+from trainshed_core.config.uploads import UPLOAD_REF
+from trainshed_core.config.validation import validate
+from trainshed_core.protocol import MODEL_FILE
+from trainshed_core.schemas.jobs import Job
 from trainshed_service import layout
 from trainshed_service.backend import Backend
 from trainshed_service.errors import Conflict, Invalid, NotFound
 from trainshed_service.scheduler.policy import never_fits
-from trainshed_service.schemas.jobs import Job
 from trainshed_service.store.checkpoints import StoredCheckpoint
 from trainshed_service.store.jobs import Idempotency, new_job_id
 from trainshed_service.store.store import Store

@@ -8,8 +8,8 @@ from pyarrow import parquet
 
 from tests.support.api import serve_api, until
 from tests.support.events import Logged
-from trainshed.at import Operation
-from trainshed_service.schemas.jobs import State
+from trainshed_core.at import Operation
+from trainshed_core.schemas.jobs import State
 from trainshed_service.store import events
 
 

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 from tests.support.api import at_once, mistakes, problem
-from trainshed_service.schemas.jobs import State
+from trainshed_core.schemas.jobs import State
 
 CONFLICT, GONE = "conflict", "gone"
 OUTCOMES = {

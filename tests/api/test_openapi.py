@@ -15,7 +15,7 @@ from schemathesis.specs.openapi.checks import (
 
 from tests.support.api import CONFIG, TOKEN
 from tests.support.events import Logged
-from trainshed.at import At, Frame
+from trainshed_core.at import At, Frame
 from trainshed_service.api import examples
 
 EXAMPLES = 4

@@ -3,7 +3,7 @@ import errno
 import pytest
 
 from tests.support.api import CONFIG, mistakes, problem, raise_
-from trainshed.config.parsing import MAX_CONFIG_BYTES
+from trainshed_core.config.parsing import MAX_CONFIG_BYTES
 from trainshed_service.errors import DiskFull, Unavailable
 
 

@@ -4,7 +4,7 @@ import sys
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.api import NODE, problem
-from trainshed_service.schemas.cluster import Cluster, Device
+from trainshed_core.schemas.cluster import Cluster, Device
 
 
 def test_readiness_follows_the_cluster(api, stranger, monkeypatch):

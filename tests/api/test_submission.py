@@ -4,11 +4,11 @@ from functools import partial
 import pytest
 
 from tests.support.api import CONFIG, NODE, at_once, mistakes, problem, raise_
-from trainshed.config import JobConfig
-from trainshed.protocol import MODEL_FILE
+from trainshed_core.config import JobConfig
+from trainshed_core.protocol import MODEL_FILE
+from trainshed_core.schemas.cluster import Cluster
 from trainshed_service import layout
 from trainshed_service.errors import Unavailable
-from trainshed_service.schemas.cluster import Cluster
 
 YAML = """\
 name: 2027-01-02

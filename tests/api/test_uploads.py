@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from tests.support.api import TOKEN, at_once, problem, serve_api, until
-from trainshed.storage import INCOMING
+from trainshed_core.storage import INCOMING
 from trainshed_service import layout
 from trainshed_service.api.uploads import safe_name
 

@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from trainshed_client import Client, Invalid, Unauthorized, Unreachable
-from trainshed_service.home import Home
+from trainshed_core.home import Home
 
 
 def announce(home, api, url=None):

@@ -10,8 +10,6 @@ import pytest
 
 from tests.support.api import CONFIG
 from tests.support.events import Logged
-from trainshed.at import Operation
-from trainshed.config import JobConfig
 from trainshed_client import (
     Client,
     Conflict,
@@ -21,7 +19,9 @@ from trainshed_client import (
     Unauthorized,
     Unreachable,
 )
-from trainshed_service.schemas.jobs import Artifact
+from trainshed_core.at import Operation
+from trainshed_core.config import JobConfig
+from trainshed_core.schemas.jobs import Artifact
 
 
 def test_a_dict_a_model_and_a_file_make_the_same_job(client):

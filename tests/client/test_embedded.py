@@ -12,7 +12,7 @@ from tests.support.api import serve_api
 from tests.support.service import alive, wait_until
 from trainshed_client import Client
 from trainshed_client.cli.options import connect
-from trainshed_service.home import Home
+from trainshed_core.home import Home
 
 
 def test_the_starter_trains_and_a_service_lasts_as_long_as_any_command_needs_it(trainshed, home):

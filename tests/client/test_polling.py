@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.api import serve_api, until
 from trainshed_client import Client, Rewind, TimedOut, Unreachable
-from trainshed_service.home import Home
-from trainshed_service.schemas.jobs import State
+from trainshed_core.home import Home
+from trainshed_core.schemas.jobs import State
 
 
 def test_following_through_a_restart_ends_with_the_stored_curve(api, client):

@@ -2,7 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 from tests.support.components import job
-from trainshed.config import JobConfig
+from trainshed_core.config import JobConfig
 
 OWN = {"type": "python", "factory": "code:make"}
 FIT = {"name": "fit", "loss": {"type": "mse"}}

@@ -21,7 +21,7 @@ from tests.support.components import (
 from trainshed.components.evaluators import build_evaluators, higher_is_better
 from trainshed.components.metrics import torchmetrics
 from trainshed.data.base import DataInfo
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 tm = torchmetrics.functional
 LOGITS, LABELS = randn(40, 4), randint(4, 40)

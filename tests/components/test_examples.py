@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.ranks import run_ranks
-from trainshed.config import JobConfig
-from trainshed.config.parsing import parse_config_text
+from trainshed_core.config import JobConfig
+from trainshed_core.config.parsing import parse_config_text
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

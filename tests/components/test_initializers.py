@@ -7,7 +7,7 @@ from torch.nn import init
 from tests.support.components import job, python
 from trainshed.components.initializers import initialize
 from trainshed.components.networks import Mlp
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from tests.support.components import (
 )
 from trainshed.components.losses import build_loss
 from trainshed.data.base import Batch, DataInfo
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 LOGITS, LABELS = randn(7, 3), torch.tensor([0, 2, 1, 1, 2, 0, 1])
 SOFT = randn(7, 3, seed=1).softmax(1)

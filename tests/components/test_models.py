@@ -6,7 +6,7 @@ from tests.support.components import UNKNOWN, job, python, randn
 from trainshed.components.models import build_model, freeze
 from trainshed.components.networks import Cnn, Mlp
 from trainshed.data.base import DataInfo
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 IMAGES = DataInfo((1, 12, 12), 3, ("a", "b", "c"))
 

@@ -7,7 +7,7 @@ from torch import nn
 from tests.support.components import job, python, randn
 from trainshed.components.networks import Mlp
 from trainshed.components.optimizers import plan_optimizer
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 TORCH = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__}
 

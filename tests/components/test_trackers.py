@@ -5,8 +5,8 @@ from torch.optim import lr_scheduler
 
 from tests.support.components import python
 from trainshed.components.trackers import build_tracks
-from trainshed.config.trackers import TrackerConfig
-from trainshed.errors import JobError
+from trainshed_core.config.trackers import TrackerConfig
+from trainshed_core.errors import JobError
 
 NAMES = ["body.0.weight", "body.0.bias", "body.1.weight", "head.weight", "head.bias"]
 

@@ -6,8 +6,8 @@ from textwrap import dedent
 import pytest
 
 from tests.support.api import CONFIG, serve_api
-from trainshed.config.parsing import parse_config_text
-from trainshed_service.schemas.cluster import Cluster
+from trainshed_core.config.parsing import parse_config_text
+from trainshed_core.schemas.cluster import Cluster
 
 ROOT = Path(__file__).parents[2]
 

@@ -7,15 +7,15 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from trainshed.config import parsing
-from trainshed.config.parsing import (
+from trainshed_core.config import parsing
+from trainshed_core.config.parsing import (
     MAX_CONFIG_BYTES,
     MAX_DEPTH,
     MAX_VALUES,
     parse_config_text,
     parse_with_lines,
 )
-from trainshed.config.problems import ConfigError
+from trainshed_core.config.problems import ConfigError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 texts = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), max_size=12)

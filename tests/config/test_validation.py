@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainshed.config import JobConfig
-from trainshed.config.parsing import parse_config_text
-from trainshed.config.problems import ConfigError, dotted
-from trainshed.config.validation import MAX_PROBLEMS, validate
+from trainshed_core.config import JobConfig
+from trainshed_core.config.parsing import parse_config_text
+from trainshed_core.config.problems import ConfigError, dotted
+from trainshed_core.config.validation import MAX_PROBLEMS, validate
 
 BASE = {"model": {"type": "mlp"}, "data": {"type": "npz", "train": "a"}, "epochs": 1}
 

@@ -5,8 +5,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.events import Logged
-from trainshed.at import At, Operation
-from trainshed_service.schemas.jobs import State
+from trainshed_core.at import At, Operation
+from trainshed_core.schemas.jobs import State
 
 VALIDATION = Operation.TRAINING_VALIDATION
 MARKUP = '<a href="/x"><b>%{y}</b></a><img src=x>&amp;'

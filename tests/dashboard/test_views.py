@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import Tab
-from trainshed_service.schemas.cluster import Device
+from trainshed_core.schemas.cluster import Device
 
 
 @pytest.fixture

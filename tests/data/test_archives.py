@@ -12,7 +12,7 @@ import pytest
 from trainshed.archives import Limits, unpack
 from trainshed.data.cache import cached
 from trainshed.data.files import LocalFile
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 
 def make_zip(path, members):

@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from trainshed.config import JobConfig
+from trainshed_core.config import JobConfig
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.data import load, whole
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 PIXELS = np.arange(4 * 3 * 2, dtype=np.uint8).reshape(4, 3, 2) * 10
 IMAGES = struct.pack(">4I", 0x803, 4, 3, 2) + PIXELS.tobytes()

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 
 from tests.support.data import global_batches, load, whole
 from trainshed.data import image_folder
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 
 def save(path, color, mode="RGB", size=(6, 4)):

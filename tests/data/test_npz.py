@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.data import OWN_MODEL, layout, load, whole
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 X = np.arange(18, dtype=np.float32).reshape(6, 3)
 Y = np.array([0, 1, 2, 0, 1, 2])
@@ -146,7 +146,7 @@ def test_inference_needs_neither_the_training_file_nor_targets(tmp_path, npz):
 
 def test_a_model_that_changes_its_input_leaves_the_data_alone(tmp_path, npz):
     feed = load(tmp_path, {"type": "npz", "train": npz(x=X, y=Y)}).train
-    next(feed.shares(layout(), 0)).batches[0].args[0].zero_()
+    next(feed.local_batches(layout(), 0)).batches[0].args[0].zero_()
     assert torch.equal(whole(feed)[0], torch.tensor(X))
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from trainshed.data.predictions import Predictions
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 
 def written(folder, predictions, *outputs):

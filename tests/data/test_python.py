@@ -6,8 +6,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from tests.support.data import OWN_MODEL, load, whole
-from trainshed.data.array_feed import ArrayFeed
-from trainshed.errors import JobError
+from trainshed.data.array_source import ArraySource
+from trainshed_core.errors import JobError
 
 X, Y = torch.arange(12.0).reshape(6, 2), torch.tensor([0, 1, 0, 1, 0, 3])
 PAIRS = list(zip(X, Y, strict=True))
@@ -39,7 +39,7 @@ def test_a_built_in_model_is_sized_from_any_dataset(load_made, dataset):
 
 def test_tensors_and_subsets_of_them_take_the_quick_feed(load_made):
     feed = load_made(Subset(Subset(TensorDataset(X, Y), [5, 3, -5]), [2, 0])).train
-    assert isinstance(feed, ArrayFeed)
+    assert isinstance(feed, ArraySource)
     assert torch.equal(whole(feed)[0], X[[1, 5]])
 
 

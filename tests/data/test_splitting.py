@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.data import global_batches, layout
-from trainshed.data.array_feed import ArrayFeed
+from trainshed.data.array_source import ArraySource
 from trainshed.data.splitting import cuts, micro_batches
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -61,7 +61,7 @@ def test_only_a_short_batch_goes_to_fewer_ranks(rows, batch_size, ranks, expecte
 @settings(seeded, max_examples=40)
 @given(st.integers(1, 60), st.integers(1, 16), st.integers(2, 4), micro_sizes, st.integers(0, 3))
 def test_global_batches_do_not_depend_on_devices_or_resuming(rows, batch_size, ranks, micro, done):
-    feed = ArrayFeed((torch.arange(rows),), None)
+    feed = ArraySource((torch.arange(rows),), None)
     alone = global_batches(feed, batch_size, shuffle=True)
     assert sorted(row for batch in alone for row in batch) == list(range(rows))
     resumed = global_batches(
@@ -71,7 +71,7 @@ def test_global_batches_do_not_depend_on_devices_or_resuming(rows, batch_size, r
 
 
 def test_order_follows_seed_and_epoch_and_leaves_the_global_generator_alone():
-    feed, before = ArrayFeed((torch.arange(50),), None), torch.get_rng_state()
+    feed, before = ArraySource((torch.arange(50),), None), torch.get_rng_state()
     orders = {
         tuple(global_batches(feed, 50, shuffle=True, seed=seed, epoch=epoch)[0])
         for seed in (0, 1)

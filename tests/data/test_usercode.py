@@ -7,9 +7,9 @@ from types import ModuleType
 import pytest
 
 from trainshed import usercode
-from trainshed.config.base import Python
-from trainshed.errors import JobError
 from trainshed.usercode import add_code, call_factory
+from trainshed_core.config.base import Python
+from trainshed_core.errors import JobError
 
 MAKE = "def make(size=1):\n    return size\n"
 

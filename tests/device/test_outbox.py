@@ -1,7 +1,7 @@
 import asyncio
 
 from trainshed.device.outbox import MAX_BYTES, Outbox
-from trainshed.events import LogBatch
+from trainshed_core.events import LogBatch
 
 FIRST, SECOND = LogBatch(0, 0, ["a"]), LogBatch(1, 0, ["b"])
 

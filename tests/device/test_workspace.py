@@ -4,7 +4,7 @@ import pytest
 
 from trainshed.device.launch import Damaged, Input
 from trainshed.device.workspace import Workspace, tidy
-from trainshed.protocol import FileInfo
+from trainshed_core.protocol import FileInfo
 
 
 def wanted(content, name="uploads/file"):

@@ -1,7 +1,7 @@
 import errno
 from importlib.metadata import version
 
-from trainshed.protocol import Failed
+from trainshed_core.protocol import Failed
 from trainshed_service.scheduler.endings import after_failure, as_failure, first_cause
 from trainshed_service.scheduler.nodes import mismatch
 from trainshed_service.store.attempts import Claim

@@ -5,7 +5,8 @@ import pytest
 from sqlalchemy import exc, text
 
 from tests.support.events import Logged, LoggingJob
-from trainshed_service.errors import CannotStart, DiskFull, Unavailable
+from trainshed_core.errors import CannotStart
+from trainshed_service.errors import DiskFull, Unavailable
 from trainshed_service.store import ingest
 from trainshed_service.store.database import Database
 from trainshed_service.store.migrate import upgrade

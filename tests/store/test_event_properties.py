@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.support.events import Logged, LoggingJob, Poller, mean
-from trainshed.at import Operation
+from trainshed_core.at import Operation
 from trainshed_service.store import ingest
 
 RANDOM_RUNS = settings(

@@ -8,10 +8,10 @@ import pytest
 from sqlalchemy import func, select, text
 
 from tests.support.events import Logged, LoggingJob, Poller, pack, pack_losses
-from trainshed.at import Frame, Operation
-from trainshed.events import LogBatch
+from trainshed_core.at import Frame, Operation
+from trainshed_core.events import LogBatch
+from trainshed_core.schemas.events import EventPage
 from trainshed_service.errors import Conflict, Invalid, NotFound, Superseded, TooLarge
-from trainshed_service.schemas.events import EventPage
 from trainshed_service.store import events, ingest
 from trainshed_service.store.database import Database
 from trainshed_service.store.logs import LogStore

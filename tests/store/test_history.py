@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.support.events import Logged, LoggingJob, pack_losses
-from trainshed.at import Operation
+from trainshed_core.at import Operation
 from trainshed_service.store import rollups
 from trainshed_service.store.history import latest_values
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from trainshed_service.errors import CannotStart
+from trainshed_core.errors import CannotStart
 from trainshed_service.store.database import Database
 from trainshed_service.store.lock import ServiceLock
 

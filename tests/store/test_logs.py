@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from tests.support.events import START
-from trainshed.events import LogBatch
+from trainshed_core.events import LogBatch
 from trainshed_service.errors import Invalid, Superseded
 from trainshed_service.store import logs
 from trainshed_service.store.logs import LogStore

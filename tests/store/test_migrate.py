@@ -9,7 +9,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import inspect, text
 
-from trainshed_service.errors import CannotStart
+from trainshed_core.errors import CannotStart
 from trainshed_service.store.database import Database
 from trainshed_service.store.migrate import HEAD, VERSION_TABLE, alembic_config, upgrade
 from trainshed_service.store.tables import metadata

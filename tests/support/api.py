@@ -20,15 +20,15 @@ import httpx
 import uvicorn
 
 from tests.support.events import Logged, pack
-from trainshed.at import At, Operation
-from trainshed.events import LogBatch
-from trainshed.protocol import MODEL_FILE, FileInfo, Progress
-from trainshed.storage import Storage
+from trainshed_core.at import At, Operation
+from trainshed_core.events import LogBatch
+from trainshed_core.protocol import MODEL_FILE, FileInfo, Progress
+from trainshed_core.schemas.cluster import Cluster, Node
+from trainshed_core.schemas.jobs import Failure, State
+from trainshed_core.storage import Storage
 from trainshed_service import layout
 from trainshed_service.app import create_app
 from trainshed_service.backend import Backend
-from trainshed_service.schemas.cluster import Cluster, Node
-from trainshed_service.schemas.jobs import Failure, State
 from trainshed_service.settings import Settings
 from trainshed_service.store import clock
 from trainshed_service.store.attempts import Ending

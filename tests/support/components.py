@@ -5,10 +5,10 @@ from types import ModuleType
 
 import torch
 
-from trainshed.at import At, Operation
-from trainshed.config import JobConfig
 from trainshed.data.base import Batch, DataInfo
 from trainshed.listener import Weighted
+from trainshed_core.at import At, Operation
+from trainshed_core.config import JobConfig
 
 CPU = torch.device("cpu")
 UNKNOWN = DataInfo(None, None, None)

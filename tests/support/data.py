@@ -2,9 +2,9 @@
 
 import torch
 
-from trainshed.config import JobConfig
-from trainshed.data.base import Layout
+from trainshed.data.base import BatchingSpec
 from trainshed.data.load import load_data
+from trainshed_core.config import JobConfig
 
 OWN_MODEL = {"type": "python", "factory": "torch.nn:Identity"}
 
@@ -18,12 +18,12 @@ def load(folder, data, fitted=None, **job):
 
 
 def layout(batch_size=1000, *, micro=None, rank=0, ranks=1, shuffle=False, seed=0, device="cpu"):
-    return Layout(batch_size, micro, rank, ranks, shuffle, seed, torch.device(device))
+    return BatchingSpec(batch_size, micro, rank, ranks, shuffle, seed, torch.device(device))
 
 
 def whole(feed):
     """The inputs and the targets of a small feed, in file order."""
-    (share,) = feed.shares(layout(), epoch=0)
+    (share,) = feed.local_batches(layout(), epoch=0)
     (batch,) = share.batches
     return batch.args[0], batch.target
 
@@ -31,7 +31,11 @@ def whole(feed):
 def global_batches(feed, batch_size, ranks=1, epoch=0, skip_rows=0, **options):
     """Each global batch's inputs as a list, put together from all ranks' micro-batches."""
     every_rank = [
-        list(feed.shares(layout(batch_size, rank=rank, ranks=ranks, **options), epoch, skip_rows))
+        list(
+            feed.local_batches(
+                layout(batch_size, rank=rank, ranks=ranks, **options), epoch, skip_rows
+            )
+        )
         for rank in range(ranks)
     ]
     batches = []

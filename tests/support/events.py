@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from sqlalchemy import delete, insert, update
 
-from trainshed.at import Frame, Operation
-from trainshed.events import EVENT_ROW, EventBatch
+from trainshed_core.at import Frame, Operation
+from trainshed_core.events import EVENT_ROW, EventBatch
 from trainshed_service.store.database import Database
 from trainshed_service.store.events import EventStore
 from trainshed_service.store.history import HistoryStore, latest_values

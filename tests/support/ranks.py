@@ -14,9 +14,10 @@ from typing import NamedTuple
 from msgspec import msgpack, structs
 from safetensors.torch import load_file
 
-from trainshed.at import At
-from trainshed.events import EventBatch
-from trainshed.protocol import (
+from trainshed.training.attempt import run_attempt
+from trainshed_core.at import At
+from trainshed_core.events import EventBatch
+from trainshed_core.protocol import (
     MODEL_FILE,
     AttemptSpec,
     CheckpointPart,
@@ -25,7 +26,6 @@ from trainshed.protocol import (
     Message,
     Outcome,
 )
-from trainshed.training.attempt import run_attempt
 
 SILENCE_SECONDS = 240
 

@@ -16,11 +16,20 @@ import pytest
 
 from tests.support.service import wait_until
 from trainshed_client.embedded import Lease
-from trainshed_service.home import Home
+from trainshed_core.home import Home
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = ["trainshed", "trainshed_service", "trainshed_client", "trainshed_migrations"]
-SOURCES = ["workers", "service", "migrations", "pyproject.toml", "README.md", ".gitignore"]
+PACKAGES = ["trainshed", *(f"trainshed_{x}" for x in ("client", "core", "migrations", "service"))]
+SOURCES = [
+    "client",
+    "core",
+    "workers",
+    "service",
+    "migrations",
+    "pyproject.toml",
+    "README.md",
+    ".gitignore",
+]
 OFFLINE = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load
 
 from tests.support.runs import BATCHES, listener, noisy_rows, stateful_config, upload_arrays
 from tests.support.service import Service, alive, wait_until
-from trainshed.at import At, Operation
+from trainshed_core.at import At, Operation
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 NET = """

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import training_code
 from tests.support.ranks import run_ranks
-from trainshed.protocol import Rendezvous
+from trainshed_core.protocol import Rendezvous
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from safetensors.torch import load_model
 
 from tests.support import training_code
 from tests.support.training_code import job, python
-from trainshed.events import EventBatch
-from trainshed.protocol import MODEL_FILE, CheckpointPart
 from trainshed.training.checkpoints.files import Checkpoint
+from trainshed_core.events import EventBatch
+from trainshed_core.protocol import MODEL_FILE, CheckpointPart
 
 
 def iterations(result):

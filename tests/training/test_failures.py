@@ -8,7 +8,7 @@ import torch
 
 from tests.support import training_code
 from tests.support.training_code import job, python
-from trainshed.protocol import Failed
+from trainshed_core.protocol import Failed
 
 POISON = "next(run.model.parameters()).data.fill_(nan)"
 

@@ -9,7 +9,7 @@ from tests.support import training_code
 from tests.support.plain_training import assert_matches, cross_entropy, sgd, train_plainly
 from tests.support.ranks import run_ranks
 from tests.support.training_code import job, python
-from trainshed.protocol import Progress, Suspend, Suspended
+from trainshed_core.protocol import Progress, Suspend, Suspended
 
 FORK = {"job": "parent"}
 FINE_TUNE = {"job": "parent", "weights_only": True}

@@ -10,7 +10,7 @@ from torchmetrics.functional import auroc, f1_score
 from tests.support import training_code
 from tests.support.plain_training import train_plainly
 from tests.support.training_code import job, python
-from trainshed.protocol import Finished, Progress
+from trainshed_core.protocol import Finished, Progress
 
 T, V = "training", "training_validation"
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from trainshed.at import At, Frame
-from trainshed.errors import JobError
-from trainshed.events import MAX_SERIES
 from trainshed.training import reporter as module
 from trainshed.training.reporter import Reporter
+from trainshed_core.at import At, Frame
+from trainshed_core.errors import JobError
+from trainshed_core.events import MAX_SERIES
 
 
 class SlowLink:

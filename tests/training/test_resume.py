@@ -5,8 +5,8 @@ import torch
 
 from tests.support.plain_training import assert_matches, train_plainly
 from tests.support.training_code import job, python
-from trainshed.at import At, Operation
-from trainshed.protocol import Finished, ScaleChange, Suspend, Suspended
+from trainshed_core.at import At, Operation
+from trainshed_core.protocol import Finished, ScaleChange, Suspend, Suspended
 
 
 def eventful(**more):

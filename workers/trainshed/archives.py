@@ -19,7 +19,8 @@ from typing import IO
 
 from trainshed.data.cache import cached, fingerprint
 from trainshed.data.files import MAX_DATA_BYTES, LocalFile
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
+from trainshed_core.folders import Limits, folder_mark, is_litter
 
 # zipfile raises RuntimeError for a password or an unknown method of compression.
 _DAMAGED = (
@@ -28,12 +29,6 @@ _DAMAGED = (
 )
 # gzip and bz2 give no number. The others come of an offset or a name that cannot be.
 _BAD_CONTENT = (None, errno.EINVAL, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
-
-
-@dataclass(frozen=True, slots=True)
-class Limits:
-    bytes: int
-    files: int
 
 
 DATA_LIMITS = Limits(bytes=MAX_DATA_BYTES, files=5_000_000)
@@ -46,11 +41,6 @@ class _Member:
     open: Callable[[], IO[bytes] | None] | None = None
     link: str | None = None
     """For a link, the name in the archive of what it points to."""
-
-
-def is_litter(name: str) -> bool:
-    """Whether a file or folder of this name is hidden, or was added by a tool."""
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 
 
 def wrapped_folder(folder: Path, counts: Callable[[str], bool]) -> Path | None:
@@ -85,15 +75,6 @@ def unpack(archive: LocalFile, limits: Limits, cache_dir: Path) -> Path:
             _extract(archive, limits, folder)
 
     return cached(cache_dir, "unpacked", (fingerprint(archive.path), limits), fill)
-
-
-def folder_mark(*, wrapped: bool) -> bytes:
-    """The first bytes of a tar that stands for a folder, and is not a user's own tar file.
-
-    It is a comment, which other readers skip. `wrapped` says that the folder itself is in the tar.
-    """
-    comment = "trainshed: a folder" if wrapped else "trainshed: a folder's files"
-    return tarfile.TarInfo.create_pax_global_header({"comment": comment})
 
 
 def as_sent(file: LocalFile, cache_dir: Path) -> Path:

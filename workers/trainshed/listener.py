@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, SupportsFloat
 
-from trainshed.at import At, Operation
+from trainshed_core.at import At, Operation
 
 if TYPE_CHECKING:
-    from trainshed.config import JobConfig
+    from trainshed_core.config import JobConfig
 
 
 class Weighted(NamedTuple):

@@ -13,17 +13,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trainshed.archives import Limits, as_sent, is_archive, is_litter, unpack, wrapped_folder
-from trainshed.config.base import Python
-from trainshed.config.uploads import replace_texts
+from trainshed.archives import as_sent, is_archive, unpack, wrapped_folder
 from trainshed.data.cache import is_upload
 from trainshed.data.files import LocalFile, locate
-from trainshed.errors import JobError, did_you_mean
-
-CODE_LIMITS = Limits(bytes=2**30, files=100_000)
+from trainshed_core.config.base import Python
+from trainshed_core.config.uploads import replace_texts
+from trainshed_core.errors import JobError, did_you_mean
+from trainshed_core.folders import CODE_LIMITS, is_litter
 
 _NEEDED = sys.stdlib_module_names | {
-    *("trainshed", "torch", "torchmetrics", "numpy", "safetensors", "pydantic", "msgspec"),
+    *("trainshed", "trainshed_core"),
+    *("torch", "torchmetrics", "numpy", "safetensors", "pydantic", "msgspec"),
     *("pyarrow", "PIL", "fsspec", "charset_normalizer", "psutil", "typing_extensions"),
 }
 """Modules that the loop runs on, and may import at any time. A job's module cannot replace one."""

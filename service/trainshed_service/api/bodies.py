@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 
 from fastapi import HTTPException, Request
 
-from trainshed.config.parsing import MAX_CONFIG_BYTES
+from trainshed_core.config.parsing import MAX_CONFIG_BYTES
 from trainshed_service.errors import TooLarge
 
 

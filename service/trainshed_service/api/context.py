@@ -5,8 +5,8 @@ from typing import Annotated
 
 from fastapi import Depends, Path, Query, Request
 
-from trainshed.config.base import MAX_COUNT
-from trainshed.config.validation import unknown
+from trainshed_core.config.base import MAX_COUNT
+from trainshed_core.config.validation import unknown
 from trainshed_service.api.metrics import Metrics
 from trainshed_service.api.reader import Reader
 from trainshed_service.api.replies import BodyCache

@@ -7,15 +7,15 @@ from typing import Annotated, Literal
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
-from trainshed.at import Operation
-from trainshed.events import MAX_SERIES_NAME
+from trainshed_core.at import Operation
+from trainshed_core.events import MAX_SERIES_NAME
+from trainshed_core.schemas.comparison import MAX_COMPARED, Histories
+from trainshed_core.schemas.history import MAX_POINTS, Epochs, History, HistoryRow, SeriesList
 from trainshed_service.api import exports
 from trainshed_service.api.context import Api, Context, Iteration, JobId
 from trainshed_service.api.openapi import answers
 from trainshed_service.api.replies import Body, Content
 from trainshed_service.errors import Invalid
-from trainshed_service.schemas.comparison import MAX_COMPARED, Histories
-from trainshed_service.schemas.history import MAX_POINTS, Epochs, History, HistoryRow, SeriesList
 
 MAX_COMPARED_POINTS = 1_000_000
 """The most points that one call gives over all its curves."""

@@ -9,15 +9,15 @@ from typing import Annotated, NamedTuple
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
-from trainshed.at import Operation
-from trainshed.events import MAX_SERIES_NAME
+from trainshed_core.at import Operation
+from trainshed_core.events import MAX_SERIES_NAME
+from trainshed_core.schemas.events import MAX_PAGE, EventPage
+from trainshed_core.schemas.jobs import ACTIVE, State
+from trainshed_core.schemas.logs import LogPage
 from trainshed_service.api import exports
 from trainshed_service.api.context import After, Api, Attempt, Context, Cursor, Epoch, JobId, Rank
 from trainshed_service.api.openapi import answers
 from trainshed_service.api.replies import Body, read_reply
-from trainshed_service.schemas.events import MAX_PAGE, EventPage
-from trainshed_service.schemas.jobs import ACTIVE, State
-from trainshed_service.schemas.logs import LogPage
 
 MAX_WAIT_SECONDS = 30
 

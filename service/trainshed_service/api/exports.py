@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from fastapi import Response
 
+from trainshed_core.schemas.history import History, HistoryRow
 from trainshed_service.api.replies import download
-from trainshed_service.schemas.history import History, HistoryRow
 from trainshed_service.store.event_formats import export_schema
 
 if TYPE_CHECKING:

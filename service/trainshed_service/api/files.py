@@ -8,16 +8,16 @@ from anyio import to_thread
 from fastapi import APIRouter, HTTPException, Path, Query, Request, Response
 from pydantic import Field
 
-from trainshed.config.base import MAX_COUNT
-from trainshed.errors import did_you_mean
-from trainshed.protocol import MODEL_FILE, FileInfo
-from trainshed.storage import Storage
+from trainshed_core.config.base import MAX_COUNT
+from trainshed_core.errors import did_you_mean
+from trainshed_core.protocol import MODEL_FILE, FileInfo
+from trainshed_core.schemas.jobs import Artifact, Artifacts, Checkpoints
+from trainshed_core.storage import Storage
 from trainshed_service import layout
 from trainshed_service.api.context import Api, JobId
 from trainshed_service.api.openapi import BINARY_TYPE, answers
 from trainshed_service.api.replies import download
 from trainshed_service.errors import NotFound
-from trainshed_service.schemas.jobs import Artifact, Artifacts, Checkpoints
 
 _CHUNK_BYTES = 2**20
 _OPEN_TRIES = 3

@@ -6,10 +6,10 @@ import time
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from trainshed.config.problems import Problem
+from trainshed_core.config.problems import Problem
+from trainshed_core.schemas.service import Access
 from trainshed_service.api.context import Context
 from trainshed_service.api.problems import problem_response
-from trainshed_service.schemas.service import Access
 
 ACCESS = "trainshed.access"
 """The key of the scope that holds what the caller may do."""

@@ -10,11 +10,12 @@ from anyio import to_thread
 from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import BeforeValidator, Field
 
-from trainshed.config import JobConfig
-from trainshed.config.base import Section
-from trainshed.config.job import Labels, Name, Priority
-from trainshed.config.parsing import parse_config_text
-from trainshed.config.validation import validate
+from trainshed_core.config import JobConfig
+from trainshed_core.config.base import Section
+from trainshed_core.config.job import Labels, Name, Priority
+from trainshed_core.config.parsing import parse_config_text
+from trainshed_core.config.validation import validate
+from trainshed_core.schemas.jobs import Job, JobPage, State, Timeline
 from trainshed_service import housekeeping, submission
 from trainshed_service.api import examples
 from trainshed_service.api.bodies import small_body
@@ -23,7 +24,6 @@ from trainshed_service.api.openapi import answers, takes
 from trainshed_service.api.replies import json_reply
 from trainshed_service.backend import Backend
 from trainshed_service.errors import ServiceError
-from trainshed_service.schemas.jobs import Job, JobPage, State, Timeline
 
 MAX_JOBS = 1000
 """The most jobs, or timeline entries, in one page."""

@@ -9,10 +9,10 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, ge
 from prometheus_client.core import GaugeMetricFamily
 from starlette.types import Scope
 
-from trainshed.at import Operation
+from trainshed_core.at import Operation
+from trainshed_core.schemas.jobs import ACTIVE
 from trainshed_service.backend import Backend
 from trainshed_service.errors import Unavailable
-from trainshed_service.schemas.jobs import ACTIVE
 
 _BUCKETS = (0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
 _METHODS = ("GET", "HEAD", "POST", "PATCH", "DELETE")

@@ -9,13 +9,13 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic import BaseModel, TypeAdapter
 
-from trainshed.config import JobConfig
-from trainshed.config.json_schema import posted_schema, schema_document
+from trainshed_core.config import JobConfig
+from trainshed_core.config.json_schema import posted_schema, schema_document
+from trainshed_core.schemas.service import Problem
 from trainshed_service.api import examples
 from trainshed_service.api.guard import needs_token
 from trainshed_service.api.problems import PROBLEM_TYPE
 from trainshed_service.api.replies import JSON_TYPE, Body
-from trainshed_service.schemas.service import Problem
 
 BINARY_TYPE = "application/octet-stream"
 _BINARY = {"schema": {"type": "string", "format": "binary"}}

@@ -11,10 +11,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
 
-from trainshed.config.problems import ConfigError, Problem
-from trainshed.config.validation import MAX_PROBLEMS, Error, describe
+from trainshed_core.config.problems import ConfigError, Problem
+from trainshed_core.config.validation import MAX_PROBLEMS, Error, describe
+from trainshed_core.schemas import service
 from trainshed_service import errors
-from trainshed_service.schemas import service
 
 PROBLEM_TYPE = "application/problem+json"
 

@@ -7,9 +7,11 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import Field
 
-from trainshed.config.base import Section
-from trainshed.config.parsing import parse_config_text
-from trainshed.config.validation import validate
+from trainshed_core.config.base import Section
+from trainshed_core.config.parsing import parse_config_text
+from trainshed_core.config.validation import validate
+from trainshed_core.schemas.cluster import Cluster
+from trainshed_core.schemas.service import Health, Identity, Ticket
 from trainshed_service.api import examples
 from trainshed_service.api.bodies import small_body
 from trainshed_service.api.context import Api, Context
@@ -17,8 +19,6 @@ from trainshed_service.api.guard import ACCESS
 from trainshed_service.api.openapi import answers, config_schema, takes
 from trainshed_service.api.replies import Body, json_reply, read_reply
 from trainshed_service.errors import Unavailable
-from trainshed_service.schemas.cluster import Cluster
-from trainshed_service.schemas.service import Health, Identity, Ticket
 
 _MAX_TICKET_REQUEST_BYTES = 8192
 

@@ -11,6 +11,7 @@ from typing import Annotated
 from anyio import CancelScope, to_thread
 from fastapi import APIRouter, Path, Query, Request, Response
 
+from trainshed_core.schemas.jobs import Upload
 from trainshed_service import housekeeping, layout
 from trainshed_service.api.bodies import body_chunks
 from trainshed_service.api.context import Api
@@ -18,7 +19,6 @@ from trainshed_service.api.openapi import BINARY_BODY, answers
 from trainshed_service.api.replies import json_reply
 from trainshed_service.backend import Backend
 from trainshed_service.errors import NotFound
-from trainshed_service.schemas.jobs import Upload
 
 MAX_NAME_BYTES = 200
 _BATCH_BYTES = 4 * 2**20

@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from ray.exceptions import RayActorError, RuntimeEnvSetupError
 
-from trainshed.protocol import Command, Failed, Finished, Outcome, Suspend
+from trainshed_core.protocol import Command, Failed, Finished, Outcome, Suspend
+from trainshed_core.schemas.jobs import State
 from trainshed_service import layout
 from trainshed_service.errors import DiskFull, NotFound, Superseded
 from trainshed_service.scheduler import endings
@@ -17,7 +18,6 @@ from trainshed_service.scheduler.inputs import prepare
 from trainshed_service.scheduler.outputs import Collector
 from trainshed_service.scheduler.pool import Device, NotGranted
 from trainshed_service.scheduler.stream import RankStream
-from trainshed_service.schemas.jobs import State
 from trainshed_service.store.attempts import Claim, Ending
 
 logger = logging.getLogger(__name__)

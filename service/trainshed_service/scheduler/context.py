@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import ParamSpec, TypeVar
 
-from trainshed.storage import Storage
+from trainshed_core.storage import Storage
 from trainshed_service.errors import Unavailable
 from trainshed_service.store.store import Store
 

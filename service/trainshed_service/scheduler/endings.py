@@ -4,11 +4,11 @@ import errno
 import traceback
 from collections.abc import Mapping
 
-from trainshed.at import At
-from trainshed.errors import JobError
-from trainshed.protocol import Failed
+from trainshed_core.at import At
+from trainshed_core.errors import JobError
+from trainshed_core.protocol import Failed
+from trainshed_core.schemas.jobs import Failure, State
 from trainshed_service.errors import DiskFull, TooLarge
-from trainshed_service.schemas.jobs import Failure, State
 from trainshed_service.store.attempts import Claim, Ending
 
 MAX_BACKOFF_SECONDS = 60

@@ -7,9 +7,9 @@ from pathlib import PurePosixPath
 from msgspec import structs
 
 from trainshed.device.launch import Damaged, Folders, Input
-from trainshed.errors import JobError
-from trainshed.protocol import FileInfo, ScaleChange
-from trainshed.storage import CHUNK_BYTES, Storage
+from trainshed_core.errors import JobError
+from trainshed_core.protocol import FileInfo, ScaleChange
+from trainshed_core.storage import CHUNK_BYTES, Storage
 from trainshed_service import layout
 from trainshed_service.scheduler.context import Context, patiently, together
 from trainshed_service.scheduler.pool import Device

@@ -10,7 +10,7 @@ import ray
 from msgspec import msgpack
 
 from trainshed.device.frames import frame, next_frame
-from trainshed.storage import Storage
+from trainshed_core.storage import Storage
 from trainshed_service import layout
 from trainshed_service.errors import DiskFull, Unavailable
 from trainshed_service.scheduler.context import Context

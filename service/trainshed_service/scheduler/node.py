@@ -13,8 +13,8 @@ from functools import partial
 
 from trainshed.device.lifeline import hang_on
 from trainshed.device.workspace import node_folder
+from trainshed_core.home import stored_token
 from trainshed_service.errors import RayLost
-from trainshed_service.home import stored_token
 from trainshed_service.scheduler import ray_settings
 from trainshed_service.settings import Settings
 

@@ -4,9 +4,9 @@ import asyncio
 from collections import defaultdict
 from pathlib import PurePosixPath
 
-from trainshed.errors import JobError
-from trainshed.protocol import CheckpointPart
-from trainshed.storage import CHUNK_BYTES
+from trainshed_core.errors import JobError
+from trainshed_core.protocol import CheckpointPart
+from trainshed_core.storage import CHUNK_BYTES
 from trainshed_service import layout
 from trainshed_service.housekeeping import empty_trash
 from trainshed_service.scheduler.context import Context, patiently, together

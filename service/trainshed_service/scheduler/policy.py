@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from trainshed.config.job import Devices
-from trainshed_service.schemas.cluster import Cluster, DeviceKind
+from trainshed_core.config.job import Devices
+from trainshed_core.schemas.cluster import Cluster, DeviceKind
 
 MAX_WANTED = 4
 

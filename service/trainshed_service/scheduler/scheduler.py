@@ -7,7 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 
-from trainshed.config.job import Devices
+from trainshed_core.config.job import Devices
+from trainshed_core.schemas.jobs import ACTIVE, State
 from trainshed_service.errors import NotFound, Superseded
 from trainshed_service.scheduler import policy
 from trainshed_service.scheduler.attempt import Attempt
@@ -15,7 +16,6 @@ from trainshed_service.scheduler.context import Context
 from trainshed_service.scheduler.messages import WATCH_SECONDS
 from trainshed_service.scheduler.nodes import Nodes
 from trainshed_service.scheduler.pool import Pool
-from trainshed_service.schemas.jobs import ACTIVE, State
 from trainshed_service.store import clock
 from trainshed_service.store.attempts import Ending, OpenJob
 

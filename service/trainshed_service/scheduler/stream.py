@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable
 
-from trainshed.events import EventBatch, LogBatch
-from trainshed.protocol import CheckpointPart, Failed, Message, Outcome, Progress, ScaleChange
+from trainshed_core.events import EventBatch, LogBatch
+from trainshed_core.protocol import CheckpointPart, Failed, Message, Outcome, Progress, ScaleChange
 from trainshed_service.scheduler.context import Context, patiently
 from trainshed_service.scheduler.pool import Device
 from trainshed_service.store.attempts import Claim

@@ -19,6 +19,7 @@ import psutil
 from msgspec import msgpack
 
 from trainshed.device.frames import frame, next_frame
+from trainshed_core.schemas.cluster import Cluster
 from trainshed_service.backend import Changes
 from trainshed_service.scheduler.messages import (
     WATCH_SECONDS,
@@ -32,7 +33,6 @@ from trainshed_service.scheduler.messages import (
     Wake,
     Watch,
 )
-from trainshed_service.schemas.cluster import Cluster
 from trainshed_service.settings import Settings
 
 logger = logging.getLogger(__name__)

@@ -3,10 +3,10 @@
 import time
 from collections import Counter
 
+from trainshed_core.schemas import cluster
 from trainshed_service.scheduler.nodes import Machine, Nodes
 from trainshed_service.scheduler.policy import Shape
 from trainshed_service.scheduler.pool import Device, Lease, Pool
-from trainshed_service.schemas import cluster
 
 MAX_WARM = 8
 """The most devices of one kind that our own Ray keeps warm. Each holds about 350 MB of memory."""

@@ -7,11 +7,11 @@ from typing import Any
 from msgspec import to_builtins
 from sqlalchemy import bindparam, select, update
 
-from trainshed.at import At
-from trainshed.protocol import Progress, ScaleChange
+from trainshed_core.at import At
+from trainshed_core.protocol import Progress, ScaleChange
+from trainshed_core.schemas.cluster import DeviceKind
+from trainshed_core.schemas.jobs import ACTIVE, Failure, State
 from trainshed_service.errors import NotFound
-from trainshed_service.schemas.cluster import DeviceKind
-from trainshed_service.schemas.jobs import ACTIVE, Failure, State
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
 from trainshed_service.store.files import drop_artifact

@@ -6,10 +6,10 @@ from typing import Literal
 from msgspec import convert, to_builtins
 from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
-from trainshed.at import At, Operation
-from trainshed.protocol import FileInfo
+from trainshed_core.at import At, Operation
+from trainshed_core.protocol import FileInfo
+from trainshed_core.schemas.jobs import Checkpoint
 from trainshed_service.errors import NotFound
-from trainshed_service.schemas.jobs import Checkpoint
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
 from trainshed_service.store.files import discard

@@ -20,7 +20,8 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql, sqlite
 
-from trainshed_service.errors import CannotStart, DiskFull, ServiceError, Unavailable
+from trainshed_core.errors import CannotStart
+from trainshed_service.errors import DiskFull, ServiceError, Unavailable
 
 _SQLITE_SETUP = (
     "PRAGMA foreign_keys = ON",

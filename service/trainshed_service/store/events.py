@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sqlalchemy import Connection, delete, func, select, tuple_
 
-from trainshed.at import Operation
-from trainshed.events import EventBatch
+from trainshed_core.at import Operation
+from trainshed_core.events import EventBatch
 from trainshed_service.errors import Conflict
 from trainshed_service.store import ingest
 from trainshed_service.store.database import Database

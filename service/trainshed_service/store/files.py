@@ -5,7 +5,7 @@ from typing import Literal
 
 from sqlalchemy import Connection, delete, insert, select
 
-from trainshed.protocol import FileInfo
+from trainshed_core.protocol import FileInfo
 from trainshed_service.store.database import Database
 from trainshed_service.store.ownership import hold_attempt, job_key
 from trainshed_service.store.tables.jobs import job_files, trash

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from sqlalchemy import Connection, and_, bindparam, func, or_, select
 
-from trainshed.at import Operation
-from trainshed_service.schemas.history import Epoch, Epochs, History, Series, SeriesList
+from trainshed_core.at import Operation
+from trainshed_core.schemas.history import Epoch, Epochs, History, Series, SeriesList
 from trainshed_service.store import buckets
 from trainshed_service.store.buckets import BUCKET, Records
 from trainshed_service.store.bulk import fetch_tuples

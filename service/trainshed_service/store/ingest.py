@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sqlalchemy import Connection, Row, bindparam, func, insert, select, update
 
-from trainshed.events import EVENT_ROW, MAX_SERIES, EventBatch
+from trainshed_core.events import EVENT_ROW, MAX_SERIES, EventBatch
 from trainshed_service.errors import TooLarge
 from trainshed_service.store import buckets
 from trainshed_service.store.buckets import POINT, Records

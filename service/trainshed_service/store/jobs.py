@@ -8,10 +8,10 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, exists, func, insert, select
 
-from trainshed.protocol import FileInfo
+from trainshed_core.protocol import FileInfo
+from trainshed_core.schemas.jobs import ENDED, Job, JobPage, State
 from trainshed_service import layout
 from trainshed_service.errors import Conflict, Invalid
-from trainshed_service.schemas.jobs import ENDED, Job, JobPage, State
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
 from trainshed_service.store.files import discard, put_files

@@ -8,7 +8,8 @@ from contextlib import suppress
 
 from sqlalchemy import Connection, text
 
-from trainshed_service.errors import CannotStart, Unavailable
+from trainshed_core.errors import CannotStart
+from trainshed_service.errors import Unavailable
 from trainshed_service.store.database import Database
 
 _ADVISORY_KEY = int.from_bytes(b"trnshed0")

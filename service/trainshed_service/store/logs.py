@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection, Row, bindparam, delete, insert, select
 
-from trainshed.events import LogBatch
+from trainshed_core.events import LogBatch
 from trainshed_service.store.bulk import Query, upsert
 from trainshed_service.store.database import Database
 from trainshed_service.store.ownership import hold_attempt, job_key

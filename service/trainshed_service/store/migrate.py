@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection, exc, inspect, text
 
-from trainshed_service.errors import CannotStart, DiskFull, Unavailable
+from trainshed_core.errors import CannotStart
+from trainshed_service.errors import DiskFull, Unavailable
 from trainshed_service.store.database import Database
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, select
 
+from trainshed_core.schemas.jobs import ACTIVE
 from trainshed_service.errors import NotFound, Superseded
-from trainshed_service.schemas.jobs import ACTIVE
 from trainshed_service.store.tables.jobs import jobs
 
 JobRow = Row[*tuple[Any, ...]]

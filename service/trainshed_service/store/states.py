@@ -5,9 +5,9 @@ from typing import Any
 from msgspec import convert
 from sqlalchemy import Connection, update
 
-from trainshed.at import At
+from trainshed_core.at import At
+from trainshed_core.schemas.jobs import ACTIVE, ENDED, State
 from trainshed_service.errors import Conflict
-from trainshed_service.schemas.jobs import ACTIVE, ENDED, State
 from trainshed_service.store import clock
 from trainshed_service.store.ownership import JobRow
 from trainshed_service.store.tables.jobs import jobs

@@ -3,9 +3,9 @@
 from msgspec import to_builtins
 from sqlalchemy import Connection, func, insert, select
 
-from trainshed.at import At
+from trainshed_core.at import At
+from trainshed_core.schemas.jobs import State, Timeline, TimelineEntry, TimelineKind
 from trainshed_service.errors import Invalid
-from trainshed_service.schemas.jobs import State, Timeline, TimelineEntry, TimelineKind
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
 from trainshed_service.store.ownership import job_key

@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, exists, insert, select
 
-from trainshed.config.uploads import find_uploads
+from trainshed_core.config.uploads import find_uploads
 from trainshed_service.errors import Invalid
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database

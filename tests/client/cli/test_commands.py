@@ -8,10 +8,10 @@ import pytest
 
 from tests.support.api import CONFIG, until
 from tests.support.events import Logged
-from trainshed.at import At, Operation
 from trainshed_client import Client, Unreachable
 from trainshed_client.cli import terminal
 from trainshed_client.cli.live import Watcher
+from trainshed_core.at import At, Operation
 from trainshed_service import serve
 from trainshed_service.scheduler import node
 
@@ -337,7 +337,7 @@ def test_init_overwrites_nothing(trainshed):
     ("command", "also_barred"),
     [
         ("--help", {"httpx", "pydantic", "rich"}),
-        ("jobs", {"trainshed.config", "numpy"}),
+        ("jobs", {"trainshed_core.config", "numpy"}),
         ("submit job.json", {"numpy"}),
     ],
 )

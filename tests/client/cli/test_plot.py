@@ -1,7 +1,7 @@
 import pytest
 
 from trainshed_client.cli.plot import MARGIN, plot
-from trainshed_service.schemas.history import History
+from trainshed_core.schemas.history import History
 
 
 def curve(means, highs=None, bucket=1):

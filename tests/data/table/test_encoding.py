@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.data import load, whole
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 TRAIN = "id,color,size,label\na1,red,1,no\na2,blue,3,yes\na3,red,1,no\na4,blue,3,yes\n"
 

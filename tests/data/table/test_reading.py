@@ -8,7 +8,7 @@ import torch
 
 from tests.support.data import load, whole
 from trainshed.data.table import reading
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 CLEAN = """\
 size,price,city,label

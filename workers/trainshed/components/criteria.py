@@ -11,9 +11,9 @@ from torch.nn import functional
 from trainshed.components import targets
 from trainshed.components.base import Scalar, Term
 from trainshed.components.outputs import is_causal, predictions_of
-from trainshed.config import losses
 from trainshed.data.base import Batch
-from trainshed.errors import JobError
+from trainshed_core.config import losses
+from trainshed_core.errors import JobError
 
 
 def scalar(value: Tensor) -> Scalar:

@@ -16,11 +16,11 @@ from trainshed.components.base import Evaluator
 from trainshed.components.metrics import Metric, dim_zero_cat
 from trainshed.components.outputs import describe, find_predictions, is_causal, predictions_of
 from trainshed.components.scorers import Problem, Reading, Scorer, Task, build_scorer
-from trainshed.config import JobConfig
-from trainshed.config.evaluators import PythonEvaluator
 from trainshed.data.base import Batch, DataInfo
-from trainshed.errors import JobError
 from trainshed.usercode import call_factory
+from trainshed_core.config import JobConfig
+from trainshed_core.config.evaluators import PythonEvaluator
+from trainshed_core.errors import JobError
 
 _PROBLEM = "problem"
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
-from trainshed.errors import JobError, did_you_mean
+from trainshed_core.errors import JobError, did_you_mean
 
 _NAMES_SHOWN = 8
 

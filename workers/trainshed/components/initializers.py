@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn import init
 
 from trainshed.components.globs import winners
-from trainshed.config import JobConfig, initializers
-from trainshed.errors import JobError
 from trainshed.usercode import call_factory
+from trainshed_core.config import JobConfig, initializers
+from trainshed_core.errors import JobError
 
 Fill = Callable[[str, torch.Tensor], Any]
 _NEED_A_MATRIX = (initializers.Xavier, initializers.Kaiming, initializers.Orthogonal)

@@ -22,10 +22,10 @@ from trainshed.components.outputs import (
     predictions_of,
 )
 from trainshed.components.returned import ModelLoss, PythonLoss
-from trainshed.config import JobConfig, losses
-from trainshed.config.base import Python
 from trainshed.data.base import Batch, DataInfo
-from trainshed.errors import JobError, did_you_mean
+from trainshed_core.config import JobConfig, losses
+from trainshed_core.config.base import Python
+from trainshed_core.errors import JobError, did_you_mean
 
 
 def build_loss(config: JobConfig, model: nn.Module, info: DataInfo, device: torch.device) -> Loss:

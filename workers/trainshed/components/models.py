@@ -10,11 +10,11 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from trainshed.components.globs import matching
 from trainshed.components.networks import Cnn, Mlp
-from trainshed.config import JobConfig, losses
-from trainshed.config.base import Python
 from trainshed.data.base import DataInfo
-from trainshed.errors import JobError
 from trainshed.usercode import call_factory
+from trainshed_core.config import JobConfig, losses
+from trainshed_core.config.base import Python
+from trainshed_core.errors import JobError
 
 _NETWORKS: dict[str, Callable[..., nn.Module]] = {"mlp": Mlp, "cnn": Cnn}
 

@@ -8,12 +8,12 @@ from torch import nn
 
 from trainshed.components.base import OptimizerPlan, ParameterGroup
 from trainshed.components.trackers import Track, build_tracks
-from trainshed.config import JobConfig
-from trainshed.config.optimizers import Adam, OptimizerConfig, PythonOptimizer, Sgd
-from trainshed.config.trackers import TrackerConfig
-from trainshed.errors import JobError
-from trainshed.events import MAX_SERIES_NAME
 from trainshed.usercode import call_factory
+from trainshed_core.config import JobConfig
+from trainshed_core.config.optimizers import Adam, OptimizerConfig, PythonOptimizer, Sgd
+from trainshed_core.config.trackers import TrackerConfig
+from trainshed_core.errors import JobError
+from trainshed_core.events import MAX_SERIES_NAME
 
 _OPTIMIZERS: dict[str, Any] = {
     "sgd": torch.optim.SGD,

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 _CAUSAL = re.compile("CausalLM|LMHeadModel")
 

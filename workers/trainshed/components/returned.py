@@ -16,10 +16,10 @@ from trainshed.components.outputs import (
     is_causal,
     predictions_of,
 )
-from trainshed.config.base import Python
 from trainshed.data.base import Batch
-from trainshed.errors import JobError
 from trainshed.usercode import call_factory
+from trainshed_core.config.base import Python
+from trainshed_core.errors import JobError
 
 _BROADCASTING = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
 

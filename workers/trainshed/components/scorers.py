@@ -11,9 +11,9 @@ from torch.nn import functional
 from trainshed.components import targets
 from trainshed.components.metrics import Metric, torchmetrics
 from trainshed.components.outputs import is_causal, predictions_of
-from trainshed.config import evaluators, losses
 from trainshed.data.base import Batch
-from trainshed.errors import JobError
+from trainshed_core.config import evaluators, losses
+from trainshed_core.errors import JobError
 
 _SKIPPED = -1
 """The label that the classification metrics are told to leave out."""

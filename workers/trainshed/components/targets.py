@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from trainshed.components.outputs import describe
 from trainshed.data.base import Batch
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 MASKED = -100
 """The label that does not count, by torch's and Hugging Face's convention."""

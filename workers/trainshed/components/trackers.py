@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import assert_never
 
 from trainshed.components.globs import winners
-from trainshed.config import trackers
-from trainshed.config.base import Python
-from trainshed.errors import JobError
 from trainshed.usercode import call_factory
+from trainshed_core.config import trackers
+from trainshed_core.config.base import Python
+from trainshed_core.errors import JobError
 
 Schedule = Callable[[int], float]
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainshed.data.array_feed import ArrayFeed, as_floats
+from trainshed.data.array_source import ArraySource, as_floats
 from trainshed.data.base import Data, DataInfo
 from trainshed.data.files import LocalFile
 from trainshed.data.npy import as_tensor
@@ -43,7 +43,7 @@ def array_data(splits: dict[str, Arrays], request: Request) -> Data:
         target = None
         if split != "predict" and (targets := arrays.targets):
             target = as_tensor(encode(targets, info.classes, request))
-        feeds[split] = ArrayFeed((as_tensor(arrays.x),), target, prepare[split])
+        feeds[split] = ArraySource((as_tensor(arrays.x),), target, prepare[split])
     return request.data(request.with_held_out(feeds), info, request.predictions(info))
 
 

@@ -21,7 +21,7 @@ class Batch:
 
 
 @dataclass(slots=True)
-class Share:
+class LocalBatch:
     """One rank's part of one global batch."""
 
     batches: list[Batch]
@@ -32,7 +32,7 @@ class Share:
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class BatchingSpec:
     """How rows become batches. Ranks take consecutive parts of a global batch, in rank order."""
 
     batch_size: int
@@ -44,14 +44,16 @@ class Layout:
     device: torch.device
 
 
-class Feed(Protocol):
+class BatchSource(Protocol):
     """The training rows, the validation rows, or the rows to predict for."""
 
     @property
     def rows(self) -> int | None:
         """None for a stream."""
 
-    def shares(self, layout: Layout, epoch: int, skip_rows: int = 0) -> Iterator[Share]:
+    def local_batches(
+        self, layout: BatchingSpec, epoch: int, skip_rows: int = 0
+    ) -> Iterator[LocalBatch]:
         """One share for each global batch of `epoch`, after its first `skip_rows` rows.
 
         What it yields depends on its arguments alone, and it leaves the global random generators
@@ -76,9 +78,9 @@ class DataInfo:
 
 @dataclass(frozen=True, slots=True)
 class Data:
-    train: Feed | None
-    validation: Feed | None
-    predict: Feed | None
+    train: BatchSource | None
+    validation: BatchSource | None
+    predict: BatchSource | None
     info: DataInfo
     fitted: dict[str, Any]
     """JSON values learnt from the training rows, such as scaling. They travel with the model."""

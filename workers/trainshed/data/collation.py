@@ -8,7 +8,7 @@ from torch.utils.data import default_collate
 
 from trainshed.data.base import Batch
 from trainshed.data.randomness import SeededCalls
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 
 @dataclass(slots=True)

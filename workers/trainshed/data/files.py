@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from trainshed.data.cache import cached
-from trainshed.errors import JobError, did_you_mean
+from trainshed_core.errors import JobError, did_you_mean
 
 MAX_DATA_BYTES = 256 * 2**30
 """The most that one compressed data file or archive may unpack to."""

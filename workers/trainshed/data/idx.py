@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainshed.archives import refusing_damage
-from trainshed.config.data import IdxFiles, idx_labels_beside
 from trainshed.data.arrays import Arrays, array_data
 from trainshed.data.base import Data
 from trainshed.data.cache import cached, fingerprint
 from trainshed.data.files import MAX_DATA_BYTES, LocalFile, locate
 from trainshed.data.npy import mapped, settle, write_header
 from trainshed.data.request import Request
-from trainshed.errors import JobError
+from trainshed_core.config.data import IdxFiles, idx_labels_beside
+from trainshed_core.errors import JobError
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

@@ -12,20 +12,21 @@ from typing import Any
 import torch
 from PIL import Image
 
-from trainshed.archives import DATA_LIMITS, is_archive, is_litter, unpack, wrapped_folder
-from trainshed.config.data import ImageFolder
-from trainshed.data.array_feed import ArrayFeed, as_floats
+from trainshed.archives import DATA_LIMITS, is_archive, unpack, wrapped_folder
+from trainshed.data.array_source import ArraySource, as_floats
 from trainshed.data.base import Data, DataInfo
 from trainshed.data.cache import cached
 from trainshed.data.collation import Collator
-from trainshed.data.dataset_feed import DatasetFeed
+from trainshed.data.dataset_source import DatasetSource
 from trainshed.data.files import LocalFile
 from trainshed.data.images import SUFFIXES, ImageFiles, as_input, channels_first
 from trainshed.data.npy import as_tensor, mapped, write_header
 from trainshed.data.predictions import Predictions
 from trainshed.data.request import Request
-from trainshed.errors import JobError, did_you_mean
 from trainshed.usercode import call_factory
+from trainshed_core.config.data import ImageFolder
+from trainshed_core.errors import JobError, did_you_mean
+from trainshed_core.folders import is_litter
 
 MAX_DECODED_BYTES = 2**31
 """Images that need no transform and take no more than this are decoded once and cached."""
@@ -73,7 +74,7 @@ def load(request: Request) -> Data:
     transforms = {"train": _transform(config, "transform")}
     transforms["other"] = _transform(config, "validation_transform") or transforms["train"]
 
-    def feed(folder: str, split: str) -> ArrayFeed | DatasetFeed:
+    def feed(folder: str, split: str) -> ArraySource | DatasetSource:
         files = folders[folder].files
         labels = None if split == "predict" else _labels(files, classes or ())
         rows = _Rows(files, labels, mode, size, transforms.get(split, transforms["other"]))
@@ -195,11 +196,11 @@ def _transform(config: ImageFolder, name: str) -> Transform | None:
     return transform
 
 
-def _feed(rows: _Rows, version: object, request: Request) -> ArrayFeed | DatasetFeed:
+def _feed(rows: _Rows, version: object, request: Request) -> ArraySource | DatasetSource:
     shape = (len(rows), len(rows.mode), *(rows.size or ()))
     if rows.transform or not rows.size or torch.Size(shape).numel() > MAX_DECODED_BYTES:
         remedy = "set `data.size`, or have the transform return tensors of one size"
-        return DatasetFeed(rows, Collator(remedy=remedy), request.config.data.workers)
+        return DatasetSource(rows, Collator(remedy=remedy), request.config.data.workers)
 
     def decode(start: int) -> bytes:
         indices = range(start, min(start + 16, len(rows)))
@@ -216,9 +217,9 @@ def _feed(rows: _Rows, version: object, request: Request) -> ArrayFeed | Dataset
 
     entry = cached(request.cache_dir, "images", (version, shape), fill)
     labels = None if rows.labels is None else torch.tensor(rows.labels)
-    return ArrayFeed((as_tensor(mapped(entry / "x.npy")),), labels, as_floats)
+    return ArraySource((as_tensor(mapped(entry / "x.npy")),), labels, as_floats)
 
 
-def _input_shape(feed: ArrayFeed | DatasetFeed) -> tuple[int, ...] | None:
-    args = feed.inputs if isinstance(feed, ArrayFeed) else feed.batch([0]).args
+def _input_shape(feed: ArraySource | DatasetSource) -> tuple[int, ...] | None:
+    args = feed.inputs if isinstance(feed, ArraySource) else feed.batch([0]).args
     return tuple(args[0].shape[1:]) if args and isinstance(args[0], torch.Tensor) else None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
 
-from trainshed.data.array_feed import as_floats
+from trainshed.data.array_source import as_floats
 from trainshed.data.files import LocalFile
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")

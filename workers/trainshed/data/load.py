@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainshed.config.job import JobConfig
 from trainshed.data import idx, image_folder, npz, python, table
 from trainshed.data.base import Data
 from trainshed.data.request import Request
-from trainshed.errors import JobError
+from trainshed_core.config.job import JobConfig
+from trainshed_core.errors import JobError
 
 _SOURCES: dict[str, Callable[[Request], Data]] = {
     "npz": npz.load,

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from trainshed.data.base import Share
-from trainshed.errors import JobError
+from trainshed.data.base import LocalBatch
+from trainshed_core.errors import JobError
 
-MakeShares = Callable[[int, int], Iterator[Share]]
+MakeShares = Callable[[int, int], Iterator[LocalBatch]]
 """Given `(worker, workers)`, makes every `workers`th share, from the `worker`th on."""
 
 
-class _Shares(IterableDataset[Share | JobError]):
+class _Shares(IterableDataset[LocalBatch | JobError]):
     def __init__(self, make: MakeShares) -> None:
         self._make = make
 
-    def __iter__(self) -> Iterator[Share | JobError]:
+    def __iter__(self) -> Iterator[LocalBatch | JobError]:
         worker = get_worker_info()
         assert worker is not None
         try:
@@ -30,7 +30,7 @@ def _unchanged(share: Any) -> Any:
     return share
 
 
-def made_by(workers: int, make: MakeShares) -> Iterator[Share]:
+def made_by(workers: int, make: MakeShares) -> Iterator[LocalBatch]:
     """All the shares in order, made by so many processes, or by this one."""
     if not workers:
         yield from make(0, 1)

@@ -12,7 +12,7 @@ from numpy.lib import format as npy_format
 from numpy.typing import DTypeLike, NDArray
 
 from trainshed.data.files import LocalFile
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 _CHUNK_BYTES = 2**24
 

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from trainshed.data.npy import write_header
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 MAX_COLUMNS = 1000
 _CHUNK_VALUES = 2**16

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
-from trainshed.config.data import PythonData
-from trainshed.data.array_feed import ArrayFeed, as_floats
-from trainshed.data.base import Batch, Data, DataInfo, Layout
+from trainshed.data.array_source import ArraySource, as_floats
+from trainshed.data.base import Batch, BatchingSpec, Data, DataInfo
 from trainshed.data.collation import Collator
-from trainshed.data.dataset_feed import DatasetFeed
+from trainshed.data.dataset_source import DatasetSource
 from trainshed.data.files import locate
 from trainshed.data.npy import check_finite
 from trainshed.data.request import Request
-from trainshed.data.stream_feed import StreamFeed
+from trainshed.data.stream_source import StreamSource
 from trainshed.data.targets import Targets, check_labels, describe
-from trainshed.errors import JobError, did_you_mean
 from trainshed.usercode import call_factory
+from trainshed_core.config.data import PythonData
+from trainshed_core.errors import JobError, did_you_mean
 
 SAMPLE_ROWS = 10_000
 """How far a stream is read to count its classes for a built-in model."""
@@ -28,7 +28,7 @@ _SPLITS = ("train", "validation", "predict")
 _KEYS = (*_SPLITS, "collate", "classes")
 _NEEDED_BY = {"training": "train", "evaluation": "validation", "inference": "predict"}
 
-AnyFeed = ArrayFeed | DatasetFeed | StreamFeed
+AnySource = ArraySource | DatasetSource | StreamSource
 
 
 def load(request: Request) -> Data:
@@ -38,11 +38,11 @@ def load(request: Request) -> Data:
         for split in _SPLITS
         if made.get(split) is not None and split in request.splits
     }
-    if "train" in feeds and isinstance(feeds["train"], StreamFeed):
+    if "train" in feeds and isinstance(feeds["train"], StreamSource):
         _check_stream(request)
     if request.config.data.validation_fraction is not None and "validation" in feeds:
         raise JobError("data.validation_fraction: the factory returns `validation`; keep only one")
-    sized = {split: feed for split, feed in feeds.items() if not isinstance(feed, StreamFeed)}
+    sized = {split: feed for split, feed in feeds.items() if not isinstance(feed, StreamSource)}
     split_feeds = feeds | request.with_held_out(sized)
     if (needed := _NEEDED_BY[request.config.operation]) not in split_feeds:
         raise JobError(
@@ -80,7 +80,7 @@ def _call_factory(request: Request) -> Mapping[str, Any]:
     return made
 
 
-def _feed(dataset: Any, split: str, collate: Any, request: Request) -> AnyFeed:
+def _feed(dataset: Any, split: str, collate: Any, request: Request) -> AnySource:
     field, workers = f"data.factory's `{split}`", request.config.data.workers
     prepare = _as_float_batch if request.builtin_model else None
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
@@ -91,7 +91,7 @@ def _feed(dataset: Any, split: str, collate: Any, request: Request) -> AnyFeed:
     if isinstance(dataset, IterableDataset) or (isinstance(dataset, Iterable) and not indexed):
         if isinstance(dataset, Iterator) and not isinstance(dataset, IterableDataset):
             raise JobError(f"{field} can be read only once; wrap it in an IterableDataset")
-        return StreamFeed(dataset, Collator(collate, prepare), field, workers)
+        return StreamSource(dataset, Collator(collate, prepare), field, workers)
     if not indexed or isinstance(dataset, str):
         raise JobError(
             f"{field} is of type {type(dataset).__name__}; it must be a Dataset, with `__len__` "
@@ -99,9 +99,9 @@ def _feed(dataset: Any, split: str, collate: Any, request: Request) -> AnyFeed:
         )
     if len(dataset) == 0:
         raise JobError(f"{field} is empty: it has no rows")
-    if collate is None and (feed := _array_feed(dataset)):
+    if collate is None and (feed := _array_source(dataset)):
         return replace(feed, prepare=prepare if len(feed.inputs) == 1 else None)
-    return DatasetFeed(dataset, Collator(collate, prepare), workers)
+    return DatasetSource(dataset, Collator(collate, prepare), workers)
 
 
 def _as_float_batch(inputs: Any) -> Any:
@@ -110,16 +110,18 @@ def _as_float_batch(inputs: Any) -> Any:
     return as_floats(inputs[:, None] if inputs.ndim == 1 else inputs)
 
 
-def _array_feed(dataset: Any) -> ArrayFeed | None:
+def _array_source(dataset: Any) -> ArraySource | None:
     """The quick feed, for just these classes: a subclass may change its rows."""
-    if type(dataset) is Subset and (whole := _array_feed(dataset.dataset)):
+    if type(dataset) is Subset and (whole := _array_source(dataset.dataset)):
         return whole.select(torch.as_tensor(dataset.indices, dtype=torch.int64) % whole.rows)
     if type(dataset) is not TensorDataset:
         return None
     tensors = tuple(tensor.detach() for tensor in dataset.tensors)
     if any(tensor.layout != torch.strided or not tensor.is_cpu for tensor in tensors):
         return None
-    return ArrayFeed(tensors, None) if len(tensors) == 1 else ArrayFeed(tensors[:-1], tensors[-1])
+    return (
+        ArraySource(tensors, None) if len(tensors) == 1 else ArraySource(tensors[:-1], tensors[-1])
+    )
 
 
 def _check_stream(request: Request) -> None:
@@ -132,14 +134,14 @@ def _check_stream(request: Request) -> None:
         )
 
 
-def _first_batch(feed: AnyFeed, request: Request) -> Batch:
+def _first_batch(feed: AnySource, request: Request) -> Batch:
     """Starting a stream may take long, so it is done only for a model that must be sized."""
-    if isinstance(feed, StreamFeed) and not request.builtin_model:
+    if isinstance(feed, StreamSource) and not request.builtin_model:
         return Batch((), {}, None, 0)
     return next(_batches(feed, 1))
 
 
-def _describe(feeds: dict[str, AnyFeed], first: Batch, names: Any, request: Request) -> DataInfo:
+def _describe(feeds: dict[str, AnySource], first: Batch, names: Any, request: Request) -> DataInfo:
     """Reading rows may be slow, so only a built-in model has all their labels read."""
     feed, validation = next(iter(feeds.values())), feeds.get("validation")
     inputs = first.args[0] if len(first.args) == 1 else None
@@ -153,7 +155,7 @@ def _describe(feeds: dict[str, AnyFeed], first: Batch, names: Any, request: Requ
     elif first.target.is_floating_point() and request.task != "classification":
         values = first.target
     elif request.builtin_model:
-        limit = SAMPLE_ROWS // 250 if isinstance(feed, StreamFeed) else None
+        limit = SAMPLE_ROWS // 250 if isinstance(feed, StreamSource) else None
         values = torch.cat([each.target for each in itertools.islice(_batches(feed, 250), limit)])
     else:
         return DataInfo(shape, None, None)
@@ -165,17 +167,17 @@ def _describe(feeds: dict[str, AnyFeed], first: Batch, names: Any, request: Requ
     return DataInfo(shape, outputs, classes)
 
 
-def _own_targets(feed: AnyFeed | None) -> torch.Tensor | None:
+def _own_targets(feed: AnySource | None) -> torch.Tensor | None:
     """All of a feed's targets, where they lie in a tensor. A subset's others do not count."""
-    if not isinstance(feed, ArrayFeed) or feed.target is None:
+    if not isinstance(feed, ArraySource) or feed.target is None:
         return None
     return feed.target if feed.subset is None else feed.target[feed.subset]
 
 
-def _batches(feed: AnyFeed, size: int) -> Iterator[Batch]:
-    layout = Layout(size, None, 0, 1, shuffle=False, seed=0, device=torch.device("cpu"))
-    here = feed if isinstance(feed, ArrayFeed) else replace(feed, workers=0)
-    return (share.batches[0] for share in here.shares(layout, epoch=0))
+def _batches(feed: AnySource, size: int) -> Iterator[Batch]:
+    layout = BatchingSpec(size, None, 0, 1, shuffle=False, seed=0, device=torch.device("cpu"))
+    here = feed if isinstance(feed, ArraySource) else replace(feed, workers=0)
+    return (share.batches[0] for share in here.local_batches(layout, epoch=0))
 
 
 def _targets(values: torch.Tensor, where: str) -> Targets:
@@ -184,10 +186,10 @@ def _targets(values: torch.Tensor, where: str) -> Targets:
     )
 
 
-def _check_arrays(feeds: dict[str, AnyFeed], info: DataInfo, request: Request) -> None:
+def _check_arrays(feeds: dict[str, AnySource], info: DataInfo, request: Request) -> None:
     """A model of the job's own may expect NaN, or have outputs for more classes."""
     for split, feed in feeds.items():
-        if not request.builtin_model or not isinstance(feed, ArrayFeed):
+        if not request.builtin_model or not isinstance(feed, ArraySource):
             continue
         where = f"data.factory's `{split}`"
         check_finite(_targets(feed.inputs[0], where).values, f"{where}: the inputs")

@@ -7,13 +7,13 @@ from typing import Any, Protocol, Self, TypeVar
 
 import torch
 
-from trainshed.config.job import JobConfig
-from trainshed.config.losses import Composite, Penalty, main_loss
-from trainshed.data.base import Data, DataInfo, Feed
+from trainshed.data.base import BatchSource, Data, DataInfo
 from trainshed.data.files import LocalFile, locate
 from trainshed.data.predictions import Predictions
 from trainshed.data.splitting import permutation
-from trainshed.errors import JobError
+from trainshed_core.config.job import JobConfig
+from trainshed_core.config.losses import Composite, Penalty, main_loss
+from trainshed_core.errors import JobError
 
 NUMBER_LOSSES = ("mse", "l1", "huber", "quantile")
 CLASS_LOSSES = ("cross_entropy", "bce_with_logits", "hinge")
@@ -123,7 +123,11 @@ class Request:
         return Predictions(info.classes or (() if unnamed else None))
 
     def data(
-        self, feeds: Mapping[str, Feed], info: DataInfo, predictions: Predictions, **fitted: Any
+        self,
+        feeds: Mapping[str, BatchSource],
+        info: DataInfo,
+        predictions: Predictions,
+        **fitted: Any,
     ) -> Data:
         """All sources fit the same first keys, so that a model can go from one to another."""
         shared = {

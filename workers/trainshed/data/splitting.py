@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from trainshed.data.base import Layout
+from trainshed.data.base import BatchingSpec
 
 
 class Cut(NamedTuple):
@@ -28,7 +28,7 @@ def permutation(rows: int, *seed: object) -> torch.Tensor:
     return torch.randperm(rows, generator=generator, device="cpu")
 
 
-def epoch_order(rows: int | torch.Tensor, layout: Layout, epoch: int) -> torch.Tensor:
+def epoch_order(rows: int | torch.Tensor, layout: BatchingSpec, epoch: int) -> torch.Tensor:
     """The row numbers, all below `rows` or those in it, in the order of this epoch."""
     count = rows if isinstance(rows, int) else len(rows)
     if layout.shuffle:
@@ -38,7 +38,7 @@ def epoch_order(rows: int | torch.Tensor, layout: Layout, epoch: int) -> torch.T
     return order if isinstance(rows, int) else rows[order]
 
 
-def micro_batches(rows: int, layout: Layout) -> list[tuple[int, int]]:
+def micro_batches(rows: int, layout: BatchingSpec) -> list[tuple[int, int]]:
     """This rank's micro-batches of a global batch of `rows`, each as a start and a stop."""
     # Batch normalisation fails on one row, so a short batch goes to fewer ranks. Where even whole
     # batches leave ranks one row, the model can take that, and may have no memory for more.
@@ -57,7 +57,7 @@ def micro_batches(rows: int, layout: Layout) -> list[tuple[int, int]]:
     return [(start + first, start + end) for first, end in parts]
 
 
-def cuts(rows: int, layout: Layout, skip_rows: int) -> Iterator[Cut]:
+def cuts(rows: int, layout: BatchingSpec, skip_rows: int) -> Iterator[Cut]:
     """This rank's part of each global batch of an epoch of `rows`."""
     whole = micro_batches(layout.batch_size, layout) if rows >= layout.batch_size else []
     for offset in range(skip_rows, rows, layout.batch_size):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainshed.data.request import Request
-from trainshed.errors import JobError, did_you_mean
+from trainshed_core.errors import JobError, did_you_mean
 
 MAX_CLASSES = 1_000_000
 _SIGNS = ("-1", "1")

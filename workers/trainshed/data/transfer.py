@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trainshed.data.base import Batch, Share
+from trainshed.data.base import Batch, LocalBatch
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -23,12 +23,12 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
     return value
 
 
-def on_device(shares: Iterator[Share], device: torch.device) -> Iterator[Share]:
+def on_device(shares: Iterator[LocalBatch], device: torch.device) -> Iterator[LocalBatch]:
     """The same shares. For a GPU, each is copied while the one before it is computed on."""
     return shares if device.type == "cpu" else _prefetched(shares, device)
 
 
-def _prefetched(shares: Iterator[Share], device: torch.device) -> Iterator[Share]:
+def _prefetched(shares: Iterator[LocalBatch], device: torch.device) -> Iterator[LocalBatch]:
     copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
 
     def send(tensor: torch.Tensor) -> torch.Tensor:
@@ -40,7 +40,7 @@ def _prefetched(shares: Iterator[Share], device: torch.device) -> Iterator[Share
         sent.record_stream(computing)
         return sent
 
-    def start(share: Share | None) -> Share | None:
+    def start(share: LocalBatch | None) -> LocalBatch | None:
         if share is not None:
             share.batches = [_moved(batch, send, device) for batch in share.batches]
         return share

@@ -15,8 +15,8 @@ from trainshed.device.environment import REAL_HOME, interface_variables, read_se
 from trainshed.device.launch import DeviceInfo, Input, Launch
 from trainshed.device.process import ForkServer, RankProcess
 from trainshed.device.workspace import Workspace, node_folder, tidy
-from trainshed.protocol import Command, FileInfo, Message, Rendezvous
-from trainshed.storage import CHUNK_BYTES, Storage
+from trainshed_core.protocol import Command, FileInfo, Message, Rendezvous
+from trainshed_core.storage import CHUNK_BYTES, Storage
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 4

@@ -17,8 +17,8 @@ from msgspec import msgpack, structs
 from trainshed.device.frames import frame, read_frame
 from trainshed.device.launch import Launch
 from trainshed.device.lifeline import hang_on
-from trainshed.protocol import Command, Message
 from trainshed.training.attempt import run_attempt
+from trainshed_core.protocol import Command, Message
 
 NICENESS = 10
 _COMMAND = msgpack.Decoder(Command)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import psutil
 
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 REAL_HOME = "TRAINSHED_REAL_HOME"
 """Holds the user's HOME while Ray runs with a private one."""

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from trainshed.protocol import AttemptSpec, Command, FileInfo
+from trainshed_core.protocol import AttemptSpec, Command, FileInfo
 
 
 class DeviceInfo(Struct, frozen=True):

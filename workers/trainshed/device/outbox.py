@@ -4,8 +4,8 @@ import asyncio
 import time
 from contextlib import suppress
 
-from trainshed.events import EventBatch, LogBatch
-from trainshed.protocol import Message, Progress
+from trainshed_core.events import EventBatch, LogBatch
+from trainshed_core.protocol import Message, Progress
 
 MAX_BYTES = 256 * 2**20
 """Past this, some five million events, the rank waits for the service."""

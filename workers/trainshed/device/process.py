@@ -14,15 +14,15 @@ from pathlib import Path
 import psutil
 from msgspec import msgpack, structs
 
-from trainshed.at import At
 from trainshed.device.environment import harmless_variables
 from trainshed.device.frames import frame, next_frame
 from trainshed.device.launch import Launch
 from trainshed.device.outbox import Outbox
 from trainshed.device.output import Output
-from trainshed.errors import JobError
-from trainshed.events import LogBatch
-from trainshed.protocol import Command, Failed, Message, Outcome, Progress
+from trainshed_core.at import At
+from trainshed_core.errors import JobError
+from trainshed_core.events import LogBatch
+from trainshed_core.protocol import Command, Failed, Message, Outcome, Progress
 
 STOPPED_SECONDS = 3
 """How long a process may lie stopped by a signal before it counts as frozen."""

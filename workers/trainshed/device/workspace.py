@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainshed.device.launch import Damaged, Folders, Input
-from trainshed.errors import JobError
-from trainshed.protocol import FileInfo
-from trainshed.storage import CHUNK_BYTES, Storage, link_or_copy
+from trainshed_core.errors import JobError
+from trainshed_core.protocol import FileInfo
+from trainshed_core.storage import CHUNK_BYTES, Storage, link_or_copy
 
 DEFAULT_CACHE_BYTES = 20 * 2**30
 MAX_ARTIFACTS = 10_000

@@ -5,9 +5,6 @@ from difflib import get_close_matches
 from inspect import getmembers
 from typing import assert_never
 
-from trainshed.config import JobConfig, listeners
-from trainshed.config.base import Python
-from trainshed.errors import JobError
 from trainshed.listener import Listener
 from trainshed.listeners.convergence import Convergence
 from trainshed.listeners.divergence_check import DivergenceCheck
@@ -19,6 +16,9 @@ from trainshed.listeners.reduce_on_plateau import ReduceOnPlateau
 from trainshed.listeners.time_limit import TimeLimit
 from trainshed.listeners.timing import Timing
 from trainshed.usercode import call_factory
+from trainshed_core.config import JobConfig, listeners
+from trainshed_core.config.base import Python
+from trainshed_core.errors import JobError
 
 _DEFAULTS = (
     listeners.LossMonitorConfig(),

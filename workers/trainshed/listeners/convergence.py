@@ -3,10 +3,10 @@
 import math
 import statistics
 
-from trainshed.at import At
-from trainshed.config.listeners import ConvergenceConfig
 from trainshed.listener import Run
 from trainshed.listeners.watcher import Watcher
+from trainshed_core.at import At
+from trainshed_core.config.listeners import ConvergenceConfig
 
 
 class Convergence(Watcher):

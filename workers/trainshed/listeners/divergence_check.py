@@ -2,8 +2,8 @@
 
 import math
 
-from trainshed.at import At
 from trainshed.listener import Listener, Run
+from trainshed_core.at import At
 
 REMEDY = "Lower the learning rate, set optimizer.clip_norm, or look for bad values in the data"
 

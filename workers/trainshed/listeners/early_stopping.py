@@ -2,11 +2,11 @@
 
 import math
 
-from trainshed.at import At, Operation
-from trainshed.config import JobConfig
-from trainshed.config.listeners import EarlyStoppingConfig
 from trainshed.listener import Run
 from trainshed.listeners.watcher import Watcher, mode_of
+from trainshed_core.at import At, Operation
+from trainshed_core.config import JobConfig
+from trainshed_core.config.listeners import EarlyStoppingConfig
 
 
 class EarlyStopping(Watcher):

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from trainshed.at import At
-from trainshed.config.listeners import GradientStatsConfig
 from trainshed.listener import Listener, Run
+from trainshed_core.at import At
+from trainshed_core.config.listeners import GradientStatsConfig
 
 
 class GradientStats(Listener):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from trainshed.at import At
 from trainshed.listener import Listener, Run
+from trainshed_core.at import At
 
 if TYPE_CHECKING:  # `import trainshed` reaches this module, and must stay quick.
-    from trainshed.config.listeners import LossMonitorConfig
+    from trainshed_core.config.listeners import LossMonitorConfig
 
 
 class LossMonitor(Listener):

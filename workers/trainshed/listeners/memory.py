@@ -3,9 +3,9 @@
 import psutil
 import torch
 
-from trainshed.at import At
-from trainshed.config.listeners import MemoryConfig
 from trainshed.listener import Listener, Run
+from trainshed_core.at import At
+from trainshed_core.config.listeners import MemoryConfig
 
 
 class Memory(Listener):

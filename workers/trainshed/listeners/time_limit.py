@@ -3,9 +3,9 @@
 import time
 from typing import Any
 
-from trainshed.at import At
-from trainshed.config.listeners import TimeLimitConfig
 from trainshed.listener import Listener, Run
+from trainshed_core.at import At
+from trainshed_core.config.listeners import TimeLimitConfig
 
 
 class TimeLimit(Listener):

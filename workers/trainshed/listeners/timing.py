@@ -1,7 +1,7 @@
 """Logs how fast the job runs, and where each rank's time goes."""
 
-from trainshed.at import At
 from trainshed.listener import Listener, Run
+from trainshed_core.at import At
 
 PERIOD_SECONDS = 1.0
 

@@ -2,12 +2,12 @@
 
 from typing import Any, Literal
 
-from trainshed.at import At, Operation
 from trainshed.components.evaluators import higher_is_better
-from trainshed.config import JobConfig
-from trainshed.config.listeners import Improving, Watching
-from trainshed.errors import JobError, did_you_mean
 from trainshed.listener import Listener, Run
+from trainshed_core.at import At, Operation
+from trainshed_core.config import JobConfig
+from trainshed_core.config.listeners import Improving, Watching
+from trainshed_core.errors import JobError, did_you_mean
 
 
 def mode_of(config: Improving, job: JobConfig) -> Literal["min", "max"]:

@@ -6,40 +6,40 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from trainshed.at import Operation
 from trainshed.components.evaluators import build_evaluators
 from trainshed.components.initializers import initialize
 from trainshed.components.losses import build_loss
 from trainshed.components.models import build_model, freeze
 from trainshed.components.optimizers import plan_optimizer
-from trainshed.config import JobConfig
 from trainshed.data.base import Data
 from trainshed.data.load import load_data
-from trainshed.errors import JobError
 from trainshed.listener import Listener
 from trainshed.listeners.build import build_listeners
 from trainshed.listeners.watcher import Watcher
-from trainshed.protocol import AttemptSpec, Finished, Link, Outcome, Suspended
 from trainshed.training.checkpoints.best import Best
 from trainshed.training.checkpoints.taking import Checkpointer
 from trainshed.training.checkpoints.writer import Writer
 from trainshed.training.failure import failure
-from trainshed.training.forward import Filler, Forward, explained, first_batch, layout_for
+from trainshed.training.forward import DummyBatches, Forward, explained, first_batch, layout_for
 from trainshed.training.group import Group, join
 from trainshed.training.inference import predict
 from trainshed.training.kernels import tune_process
 from trainshed.training.loop import Loop, finished
-from trainshed.training.optimizing import Optimizing
-from trainshed.training.origin import Origin
+from trainshed.training.optimizing import OptimizerStep
+from trainshed.training.origin import CheckpointRestorer
 from trainshed.training.passes import SuspendedMidwayError
 from trainshed.training.randomness import seed_all
 from trainshed.training.reporter import Reporter
 from trainshed.training.run import RankRun
-from trainshed.training.scoring import Scoring
+from trainshed.training.scoring import Validator
 from trainshed.training.sync.base import Buffers, Sync
 from trainshed.training.sync.choose import choose_sync, shards
 from trainshed.training.update import Update
 from trainshed.usercode import add_code, with_folders
+from trainshed_core.at import Operation
+from trainshed_core.config import JobConfig
+from trainshed_core.errors import JobError
+from trainshed_core.protocol import AttemptSpec, Finished, Link, Outcome, Suspended
 
 
 def run_attempt(spec: AttemptSpec, link: Link) -> None:
@@ -68,7 +68,7 @@ class _Attempt:
     def __init__(self, spec: AttemptSpec, reporter: Reporter, writer: Writer) -> None:
         self._spec, self._reporter, self._writer = spec, reporter, writer
         self._config = JobConfig.model_validate(with_folders(spec.config, Path(spec.cache_dir)))
-        self._origin = Origin(spec, self._config)
+        self._origin = CheckpointRestorer(spec, self._config)
         self.run: RankRun | None = None
 
     def has_worked(self) -> bool:
@@ -124,16 +124,16 @@ class _Attempt:
         total_iterations = origin.position.total_iterations(config, data.train.rows)
         plan = plan_optimizer(config, model, total_iterations)
         sync = choose_sync(model, group, config, plan, listeners)
-        optimizing = Optimizing(plan, sync, config)
+        optimizing = OptimizerStep(plan, sync, config)
         run = self._new_run(model, listeners, sync)
         run.optimizer, run.total_iterations = optimizing.optimizer, total_iterations
         origin.restore(run, optimizing)
 
         forward = Forward(run, build_loss(config, model, data.info, group.device))
         layout = layout_for(config, group, training=True)
-        update = Update(run, forward, optimizing, Filler(sync, data.train, layout))
+        update = Update(run, forward, optimizing, DummyBatches(sync, data.train, layout))
         evaluators = build_evaluators(config, data.info, group.device)
-        scoring = Scoring(run, forward, data.validation, evaluators) if data.validation else None
+        scoring = Validator(run, forward, data.validation, evaluators) if data.validation else None
         best, folder = Best(run), Path(self._spec.work_dir)
         checkpoints = Checkpointer(run, optimizing, best, self._writer, data.fitted, folder)
         loop = Loop(run, data.train, layout, update, scoring, checkpoints, enter_training_mode)
@@ -152,7 +152,7 @@ class _Attempt:
             assert data.validation is not None
             forward = Forward(run, build_loss(config, model, data.info, group.device))
             evaluators = build_evaluators(config, data.info, group.device)
-            scoring = Scoring(run, forward, data.validation, evaluators)
+            scoring = Validator(run, forward, data.validation, evaluators)
         self._ready(run)
         at = run.at
         run.announce("on_train_start", at)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainshed.config import JobConfig
 from trainshed.training.kernels import fast_paths_allowed
+from trainshed_core.config import JobConfig
 
 MAX_GRAPHED_WEIGHTS = 50_000_000
 """A larger model keeps the GPU busy anyway, and has no memory to spare for a graph's buffers."""

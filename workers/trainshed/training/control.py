@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from trainshed.at import At
-from trainshed.protocol import Link, ScaleChange, Suspend
-from trainshed.training.position import Position
+from trainshed.training.position import TrainState
 from trainshed.training.sync.base import Sync
+from trainshed_core.at import At
+from trainshed_core.protocol import Link, ScaleChange, Suspend
 
 
 class Control:
     """Ranks share one flag that says whether any has news, and the news only when one has."""
 
     def __init__(
-        self, link: Link, sync: Sync, position: Position, changes: Sequence[ScaleChange]
+        self, link: Link, sync: Sync, position: TrainState, changes: Sequence[ScaleChange]
     ) -> None:
         self._link = link
         self._sync = sync
@@ -44,7 +44,7 @@ class Control:
         return bool(self._news)
 
     def agree(self) -> None:
-        """Share any news now, rather than with the next gradients."""
+        """LocalBatch any news now, rather than with the next gradients."""
         if self._sync.sum([self.has_news()])[0]:
             self.share_news()
 

@@ -7,14 +7,14 @@ from types import TracebackType
 
 import torch
 
-from trainshed.at import At
-from trainshed.errors import JobError
-from trainshed.protocol import Failed
 from trainshed.training.group import PeerLostError
+from trainshed_core.at import At
+from trainshed_core.errors import JobError
+from trainshed_core.protocol import Failed
 
 _MAX_MESSAGE = 4000
 _MAX_TRACEBACK = 50_000
-_CALLERS = ("trainshed", "torch", "torchmetrics", "contextlib", "importlib")
+_CALLERS = ("trainshed", "trainshed_core", "torch", "torchmetrics", "contextlib", "importlib")
 """The packages through which the loop calls a job's code."""
 
 _PEER_LOST = re.compile(

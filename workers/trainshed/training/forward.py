@@ -10,15 +10,15 @@ import torch._dynamo
 from torch.utils._pytree import tree_map_only
 
 from trainshed.components.base import Loss, Term
-from trainshed.config import JobConfig
-from trainshed.data.base import Batch, Feed, Layout, Share
-from trainshed.errors import JobError
+from trainshed.data.base import Batch, BatchingSpec, BatchSource, LocalBatch
 from trainshed.training.compiling import compiled
 from trainshed.training.failure import is_out_of_memory
 from trainshed.training.group import Group
 from trainshed.training.kernels import ChannelsLast, layout_mode
 from trainshed.training.run import RankRun
 from trainshed.training.sync.base import Sync
+from trainshed_core.config import JobConfig
+from trainshed_core.errors import JobError
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -90,9 +90,9 @@ def _describe(value: Any) -> str:
     return "none" if value is None else f"of type {type(value).__name__}"
 
 
-def layout_for(config: JobConfig, group: Group, *, training: bool) -> Layout:
+def layout_for(config: JobConfig, group: Group, *, training: bool) -> BatchingSpec:
     batch_size = config.batch_size if training else config.validation.batch_size
-    return Layout(
+    return BatchingSpec(
         batch_size or config.batch_size,
         config.micro_batch_size,
         group.rank,
@@ -103,20 +103,20 @@ def layout_for(config: JobConfig, group: Group, *, training: bool) -> Layout:
     )
 
 
-def first_batch(feed: Feed, layout: Layout) -> Batch | None:
+def first_batch(feed: BatchSource, layout: BatchingSpec) -> Batch | None:
     """The batch that rank 0 would get first, on any rank."""
-    share = next(feed.shares(dataclasses.replace(layout, rank=0), 0), None)
+    share = next(feed.local_batches(dataclasses.replace(layout, rank=0), 0), None)
     return share.batches[0] if share and share.batches else None
 
 
-class Filler:
+class DummyBatches:
     """Where weights are sharded, each pass through the model needs every rank to take part."""
 
-    def __init__(self, sync: Sync, feed: Feed, layout: Layout) -> None:
+    def __init__(self, sync: Sync, feed: BatchSource, layout: BatchingSpec) -> None:
         self._sync, self._feed, self._layout = sync, feed, layout
         self._batch: Batch | None = None
 
-    def __call__(self, share: Share) -> list[Batch]:
+    def __call__(self, share: LocalBatch) -> list[Batch]:
         """The batches that this rank must put through the model for nothing, after its own."""
         missing = self._sync.passes(len(share.batches)) - len(share.batches)
         if not missing:

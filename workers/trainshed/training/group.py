@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from trainshed.protocol import AttemptSpec
 from trainshed.training.packing import from_bytes, to_bytes
+from trainshed_core.protocol import AttemptSpec
 
 _BROADCAST_BYTES = 64 << 20
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from trainshed.at import Operation
 from trainshed.components.outputs import predictions_of
 from trainshed.data.base import Batch, Data
-from trainshed.errors import JobError
 from trainshed.training.forward import Forward
 from trainshed.training.passes import AGREE_EVERY_BATCHES, Pass, Result
 from trainshed.training.run import RankRun
+from trainshed_core.at import Operation
+from trainshed_core.errors import JobError
 
 
 @torch.no_grad()

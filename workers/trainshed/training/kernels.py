@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trainshed.config import JobConfig
+from trainshed_core.config import JobConfig
 
 MIN_PRODUCTS = 2**23
 """Multiplications in a matrix product, below which oneDNN's set-up costs more than it saves."""

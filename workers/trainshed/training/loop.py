@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from time import perf_counter
 
-from trainshed.at import At, Operation
-from trainshed.data.base import Feed, Layout, Share
-from trainshed.errors import JobError
+from trainshed.data.base import BatchingSpec, BatchSource, LocalBatch
 from trainshed.listeners.divergence_check import REMEDY, DivergenceCheck
-from trainshed.protocol import Finished, Suspended
 from trainshed.training.checkpoints.taking import Checkpointer
 from trainshed.training.passes import SuspendedMidwayError
-from trainshed.training.position import Position
+from trainshed.training.position import TrainState
 from trainshed.training.run import RankRun
-from trainshed.training.scoring import Scoring
+from trainshed.training.scoring import Validator
 from trainshed.training.update import Update
+from trainshed_core.at import At, Operation
+from trainshed_core.errors import JobError
+from trainshed_core.protocol import Finished, Suspended
 
 
-def finished(position: Position) -> Finished:
+def finished(position: TrainState) -> Finished:
     reason = position.stop_reason or f"completed {position.iteration:,} iterations"
     return Finished(reason, prefer_best=position.stopped_early)
 
@@ -28,17 +28,17 @@ class Loop:
     def __init__(
         self,
         run: RankRun,
-        feed: Feed,
-        layout: Layout,
+        feed: BatchSource,
+        layout: BatchingSpec,
         update: Update,
-        scoring: Scoring | None,
+        scoring: Validator | None,
         checkpoints: Checkpointer,
         enter_training_mode: Callable[[], None],
     ) -> None:
         self._run, self._feed, self._layout = run, feed, layout
         self._update, self._scoring, self._checkpoints = update, scoring, checkpoints
         self._enter_training_mode = enter_training_mode
-        self._shares: Iterator[Share] | None = None
+        self._shares: Iterator[LocalBatch] | None = None
         self._first_iteration = run.position.iteration
         self._resumed = run.position.started
 
@@ -82,7 +82,7 @@ class Loop:
         started = perf_counter()
         run.at = self._coming()
         if self._shares is None:
-            self._shares = self._feed.shares(self._layout, position.epoch, position.rows)
+            self._shares = self._feed.local_batches(self._layout, position.epoch, position.rows)
         share = next(self._shares, None)
         if share is None:
             if position.rows == 0:

@@ -8,16 +8,16 @@ import torch
 from torch import nn
 
 from trainshed.components.base import OptimizerPlan
-from trainshed.config import JobConfig
 from trainshed.training.kernels import fast_paths_allowed, flushing_denormals
 from trainshed.training.packing import copied
 from trainshed.training.sync.base import Sync
+from trainshed_core.config import JobConfig
 
 _STATE_SHAPING_OPTIONS = ("amsgrad", "centered", "momentum")
 """Options of torch's optimizers that add state when they are on."""
 
 
-class Optimizing:
+class OptimizerStep:
     def __init__(self, plan: OptimizerPlan, sync: Sync, config: JobConfig) -> None:
         self._plan = plan
         self._sync = sync

@@ -4,21 +4,21 @@ from typing import Any
 
 from torch import nn
 
-from trainshed.config import JobConfig
-from trainshed.errors import JobError
-from trainshed.protocol import AttemptSpec
 from trainshed.training import randomness
 from trainshed.training.checkpoints.files import Checkpoint
 from trainshed.training.checkpoints.taking import restore_rank
-from trainshed.training.optimizing import Optimizing
-from trainshed.training.position import Position
+from trainshed.training.optimizing import OptimizerStep
+from trainshed.training.position import TrainState
 from trainshed.training.run import RankRun
+from trainshed_core.config import JobConfig
+from trainshed_core.errors import JobError
+from trainshed_core.protocol import AttemptSpec
 
 _SIZES = ("input_shape", "outputs")
 """What a model's first and last layers are sized by."""
 
 
-class Origin:
+class CheckpointRestorer:
     """A resume takes everything back. A fork takes the weights, the optimizer's state, the place in
     the data and the random state, and leaves the rest to its own config. Others take weights alone.
     """
@@ -32,10 +32,10 @@ class Origin:
         self._fine_tunes = training and weights_only and not self.resumed
 
         self._state: dict[str, Any] | None = None
-        self.position = Position()
+        self.position = TrainState()
         if self._checkpoint and training and not self._fine_tunes:
             self._state = self._checkpoint.state
-            saved = Position(**self._state["position"])
+            saved = TrainState(**self._state["position"])
             self.position = saved if self.resumed else saved.forked()
             if not self.resumed and self.position.ending(config):
                 raise JobError(
@@ -65,7 +65,7 @@ class Origin:
             print(f"init_from: these have no match there and start new: {', '.join(left)}")
         return not left
 
-    def restore(self, run: RankRun, optimizing: Optimizing) -> None:
+    def restore(self, run: RankRun, optimizing: OptimizerStep) -> None:
         if self._state is not None:
             optimizing.load_state_dict(self._state["optimizer"], fork=not self.resumed)
             if self.resumed:

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from trainshed.errors import JobError
+from trainshed_core.errors import JobError
 
 Tensors = dict[str, torch.Tensor]
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from trainshed.at import At, Frame, Operation
 from trainshed.components.base import Term
-from trainshed.data.base import Batch, Feed
-from trainshed.training.forward import Filler, Forward, layout_for
+from trainshed.data.base import Batch, BatchSource
+from trainshed.training.forward import DummyBatches, Forward, layout_for
 from trainshed.training.run import RankRun, hooks
 from trainshed.training.sums import LossSums
+from trainshed_core.at import At, Frame, Operation
 
 AGREE_EVERY_BATCHES = 16
 """How often ranks that need nothing else from each other ask whether to suspend."""
@@ -26,10 +26,12 @@ class SuspendedMidwayError(Exception):
 class Pass:
     """Puts a feed through the model in order, with batch hooks and progress."""
 
-    def __init__(self, run: RankRun, forward: Forward, feed: Feed, operation: Operation) -> None:
+    def __init__(
+        self, run: RankRun, forward: Forward, feed: BatchSource, operation: Operation
+    ) -> None:
         self._run, self._forward, self._feed = run, forward, feed
         self._layout = layout_for(run.config, run.sync.group, training=False)
-        self._filler = Filler(run.sync, feed, self._layout)
+        self._filler = DummyBatches(run.sync, feed, self._layout)
         self._on_start = hooks(run.listeners, "on_batch_start", operation)
         self._on_end = hooks(run.listeners, "on_batch_end", operation)
         self._in_training = operation is Operation.TRAINING_VALIDATION
@@ -44,7 +46,7 @@ class Pass:
         batches = self._count(limit)
         name = "validation" if self._in_training else "batch"
         run.model.eval()
-        for index, share in enumerate(islice(self._feed.shares(self._layout, 0), limit)):
+        for index, share in enumerate(islice(self._feed.local_batches(self._layout, 0), limit)):
             run.at = at.copy(frame=Frame(name, index))
             run.batches = share.batches
             run.call(() if quiet else self._on_start)

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, field, replace
 
 from trainshed.components.base import Scalar
-from trainshed.config import JobConfig
+from trainshed_core.config import JobConfig
 
 
 @dataclass(slots=True)
-class Position:
+class TrainState:
     """The same on every rank. The loop's next move depends on nothing else."""
 
     iteration: int = 0
@@ -40,14 +40,14 @@ class Position:
     stop_reason: str | None = None
     stopped_early: bool = False
 
-    def stored(self) -> "Position":
+    def stored(self) -> "TrainState":
         """With its numbers read off the device."""
         total, weight = float(self.epoch_total), float(self.epoch_weight)
         return replace(self, epoch_total=total, epoch_weight=weight, loss=float(self.loss))
 
-    def forked(self) -> "Position":
+    def forked(self) -> "TrainState":
         """The same place in the data, for a job with listeners and a schedule of its own."""
-        return Position(
+        return TrainState(
             self.iteration,
             self.epoch,
             self.rows,

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from trainshed.at import At, Frame, Operation
 from trainshed.components.base import Scalar
-from trainshed.errors import JobError
-from trainshed.events import EVENT_ROW, MAX_SERIES, MAX_SERIES_NAME, EventBatch
-from trainshed.protocol import Link, Progress
+from trainshed_core.at import At, Frame, Operation
+from trainshed_core.errors import JobError
+from trainshed_core.events import EVENT_ROW, MAX_SERIES, MAX_SERIES_NAME, EventBatch
+from trainshed_core.protocol import Link, Progress
 
 PERIOD_SECONDS = 0.125
 MAX_BATCH = 20_000

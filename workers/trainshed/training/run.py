@@ -10,17 +10,17 @@ from typing import Any, NoReturn, SupportsFloat
 import torch
 from torch import nn
 
-from trainshed.at import At, Frame, Operation
-from trainshed.config import JobConfig
 from trainshed.data.base import Batch
-from trainshed.errors import JobError
 from trainshed.listener import Listener, Run, UpdateTime, Weighted
-from trainshed.protocol import AttemptSpec, Progress
 from trainshed.training.control import Control
-from trainshed.training.position import Position
+from trainshed.training.position import TrainState
 from trainshed.training.reporter import Reporter
 from trainshed.training.sums import ratio
 from trainshed.training.sync.base import Sync
+from trainshed_core.at import At, Frame, Operation
+from trainshed_core.config import JobConfig
+from trainshed_core.errors import JobError
+from trainshed_core.protocol import AttemptSpec, Progress
 
 Hook = Callable[[Run, At], None]
 
@@ -52,7 +52,7 @@ class RankRun:
         listeners: Sequence[Listener],
         sync: Sync,
         reporter: Reporter,
-        position: Position,
+        position: TrainState,
     ) -> None:
         self.job_id, self.attempt, self.config = spec.job_id, spec.attempt, config
         self.rank, self.world_size, self.device = spec.rank, spec.world_size, sync.group.device

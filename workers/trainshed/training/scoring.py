@@ -4,24 +4,24 @@ from collections.abc import Sequence
 
 import torch
 
-from trainshed.at import At, Operation
 from trainshed.components.base import Evaluator
-from trainshed.data.base import Feed
-from trainshed.errors import JobError
+from trainshed.data.base import BatchSource
 from trainshed.training import randomness
 from trainshed.training.forward import Forward, explained
 from trainshed.training.passes import Pass
 from trainshed.training.run import RankRun
 from trainshed.training.sums import LossSums
+from trainshed_core.at import At, Operation
+from trainshed_core.errors import JobError
 
 _NO_ROWS = "data.validation: it has no rows; give some, or leave it out"
 
 
-class Scoring:
+class Validator:
     """The whole job's loss and evaluators on the validation data."""
 
     def __init__(
-        self, run: RankRun, forward: Forward, feed: Feed, evaluators: Sequence[Evaluator]
+        self, run: RankRun, forward: Forward, feed: BatchSource, evaluators: Sequence[Evaluator]
     ) -> None:
         self._run = run
         self._evaluators = evaluators

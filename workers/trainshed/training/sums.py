@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 
 from trainshed.components.base import Scalar, Term
-from trainshed.errors import JobError
 from trainshed.listener import Weighted
 from trainshed.training.group import Group
+from trainshed_core.errors import JobError
 
 MAX_TERMS = 200
 

@@ -4,17 +4,17 @@ from time import perf_counter
 
 import torch
 
-from trainshed.at import At, Frame, Operation
 from trainshed.components.base import Scalar, Term
-from trainshed.data.base import Share
+from trainshed.data.base import LocalBatch
 from trainshed.listener import UpdateTime
 from trainshed.listeners.divergence_check import DivergenceCheck
 from trainshed.listeners.loss_monitor import LossMonitor
 from trainshed.listeners.timing import Timing
-from trainshed.training.forward import Filler, Forward
-from trainshed.training.optimizing import Optimizing
+from trainshed.training.forward import DummyBatches, Forward
+from trainshed.training.optimizing import OptimizerStep
 from trainshed.training.run import RankRun, hooks
 from trainshed.training.sums import LossSums, plain, ratio
+from trainshed_core.at import At, Frame, Operation
 
 _NEVER_STOP = (LossMonitor, DivergenceCheck, Timing)
 
@@ -29,7 +29,7 @@ class Update:
     """
 
     def __init__(
-        self, run: RankRun, forward: Forward, optimizing: Optimizing, filler: Filler
+        self, run: RankRun, forward: Forward, optimizing: OptimizerStep, filler: DummyBatches
     ) -> None:
         self._run, self._forward, self._optimizing, self._filler = run, forward, optimizing, filler
         self._on_start = hooks(run.listeners, "on_batch_start", Operation.TRAINING)
@@ -44,7 +44,7 @@ class Update:
         """How many terms are weighed before the backward pass; None before the first update."""
         self._in_flight: tuple[At, torch.Tensor, torch.cuda.Event] | None = None
 
-    def __call__(self, share: Share, data_seconds: float) -> None:
+    def __call__(self, share: LocalBatch, data_seconds: float) -> None:
         run, position, optimizing = self._run, self._run.position, self._optimizing
         started = perf_counter()
         at = run.at = run.place(position.iteration, Operation.TRAINING)
@@ -87,7 +87,7 @@ class Update:
             run.control.agree()
         run.report()
 
-    def _denominators(self, share: Share) -> tuple[list[float] | None, bool]:
+    def _denominators(self, share: LocalBatch) -> tuple[list[float] | None, bool]:
         """Each term's weight over all ranks, and whether on any rank they are not all the same.
 
         None where the terms always share one.
@@ -105,7 +105,7 @@ class Update:
         *summed, uneven = sync.sum([*(weights or [0.0] * self._terms_ahead), len(set(weights)) > 1])
         return summed, uneven > 0
 
-    def _accumulate(self, share: Share, denominators: list[float] | None) -> LossSums:
+    def _accumulate(self, share: LocalBatch, denominators: list[float] | None) -> LossSums:
         run, at = self._run, self._run.at
         sums = LossSums.zero(self._coefficients)
         batches = [*share.batches, *self._filler(share)]

@@ -5,8 +5,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from trainshed.config.data import Table
-from trainshed.data.array_feed import ArrayFeed
+from trainshed.data.array_source import ArraySource
 from trainshed.data.base import Data, DataInfo
 from trainshed.data.cache import cached, fingerprint
 from trainshed.data.files import LocalFile
@@ -15,7 +14,8 @@ from trainshed.data.predictions import Predictions
 from trainshed.data.request import Request
 from trainshed.data.table.fitted import Categories, Fitted, Numbers
 from trainshed.data.table.names import key, listed, quoted
-from trainshed.errors import JobError
+from trainshed_core.config.data import Table
+from trainshed_core.errors import JobError
 
 
 def load(request: Request) -> Data:
@@ -36,7 +36,7 @@ def load(request: Request) -> Data:
         fitted = fitted or msgspec.json.decode((folder / "fitted.json").read_bytes(), type=Fitted)
         arrays = {path.stem: as_tensor(mapped(path)) for path in folder.glob("*.npy")}
         inputs = (arrays["numbers"], arrays["places"])
-        feeds[split] = ArrayFeed(inputs, arrays.get("y"), fitted.expand)
+        feeds[split] = ArraySource(inputs, arrays.get("y"), fitted.expand)
     assert fitted is not None
     if fitted.ids and request.config.operation == "training":
         print(

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from trainshed.config.data import Table
 from trainshed.data.request import NUMBER_LOSSES, Request
 from trainshed.data.table.categories import fit_names, indices_of
 from trainshed.data.table.fitted import Categories, Fitted, Numbers
@@ -17,7 +16,8 @@ from trainshed.data.table.ids import are_ids, is_id_name
 from trainshed.data.table.names import key, listed, quoted
 from trainshed.data.table.numbers import NumberReader, decimal_mark, is_mostly_numbers
 from trainshed.data.table.sheet import Column, Sheet, first
-from trainshed.errors import JobError, did_you_mean
+from trainshed_core.config.data import Table
+from trainshed_core.errors import JobError, did_you_mean
 
 _CLASS_EVALUATORS = ("accuracy", "top_k_accuracy", "binary_accuracy", "f1", "auroc", "perplexity")
 _NUMBER_EVALUATORS = ("mae", "rmse", "r2", "coverage")

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from trainshed.config.data import Table
 from trainshed.data.files import LocalFile
 from trainshed.data.table.ids import is_id_name
 from trainshed.data.table.names import key
 from trainshed.data.table.sheet import Sheet, is_numeric
 from trainshed.data.table.text import read_text
+from trainshed_core.config.data import Table
 
 MAX_TEXT_BYTES = 4 * 2**30
 MAX_PARQUET_BYTES = 16 * 2**30

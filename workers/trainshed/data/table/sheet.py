@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from trainshed.data.files import LocalFile
 from trainshed.data.table.names import key, listed, quoted
-from trainshed.errors import JobError, did_you_mean
+from trainshed_core.errors import JobError, did_you_mean
 
 
 @dataclass(frozen=True, slots=True)

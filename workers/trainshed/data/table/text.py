@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from trainshed.config.data import Table
 from trainshed.data.files import LocalFile
 from trainshed.data.table.names import key, listed, quoted
 from trainshed.data.table.sheet import Sheet, first
-from trainshed.errors import JobError, did_you_mean
+from trainshed_core.config.data import Table
+from trainshed_core.errors import JobError, did_you_mean
 
 HEADER_ROWS = 200
 """How far down the header is looked for."""

@@ -2,11 +2,11 @@
 
 import math
 
-from trainshed.at import Operation
 from trainshed.components.evaluators import higher_is_better
-from trainshed.errors import JobError, did_you_mean
 from trainshed.listeners.early_stopping import EarlyStopping
 from trainshed.training.run import RankRun
+from trainshed_core.at import Operation
+from trainshed_core.errors import JobError, did_you_mean
 
 
 class Best:

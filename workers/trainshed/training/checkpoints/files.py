@@ -12,10 +12,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
 
-from trainshed.errors import JobError
-from trainshed.protocol import MODEL_FILE
 from trainshed.training.packing import Tensors, unpack
 from trainshed.training.sync.base import Sync
+from trainshed_core.errors import JobError
+from trainshed_core.protocol import MODEL_FILE
 
 STATE_FILE = "state.safetensors"
 """All but the weights: the position, the optimizer, and each rank's own state."""

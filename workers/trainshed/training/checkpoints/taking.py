@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from trainshed.at import Operation
 from trainshed.listener import Weighted
-from trainshed.protocol import MODEL_FILE, CheckpointPart
 from trainshed.training import randomness
 from trainshed.training.checkpoints.best import Best
 from trainshed.training.checkpoints.files import FORMAT, STATE_FILE, snapshot_weights
 from trainshed.training.checkpoints.writer import Files, Writer
-from trainshed.training.optimizing import Optimizing
+from trainshed.training.optimizing import OptimizerStep
 from trainshed.training.packing import copied, pack
 from trainshed.training.run import RankRun
+from trainshed_core.at import Operation
+from trainshed_core.protocol import MODEL_FILE, CheckpointPart
 
 DEFAULT_SECONDS = 60.0
 MAX_SHARE_OF_TIME = 0.02
@@ -33,7 +33,7 @@ class Checkpointer:
     def __init__(
         self,
         run: RankRun,
-        optimizing: Optimizing,
+        optimizing: OptimizerStep,
         best: Best,
         writer: Writer,
         fitted: dict[str, Any],

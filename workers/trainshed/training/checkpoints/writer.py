@@ -12,9 +12,9 @@ import msgspec
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from trainshed.protocol import CheckpointPart, FileInfo
 from trainshed.training.packing import Tensors
 from trainshed.training.reporter import Reporter
+from trainshed_core.protocol import CheckpointPart, FileInfo
 
 Files = dict[str, tuple[Tensors, dict[str, str] | None]]
 """Tensors and metadata, by file name."""

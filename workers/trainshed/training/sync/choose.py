@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from torch import nn
 
 from trainshed.components.base import OptimizerPlan
-from trainshed.config import JobConfig
 from trainshed.listener import Listener
 from trainshed.training.group import Group
 from trainshed.training.kernels import fast_paths_allowed
@@ -14,6 +13,7 @@ from trainshed.training.sync.base import Sync, sparse_parameters
 from trainshed.training.sync.distributed import DistributedSync
 from trainshed.training.sync.sharded import ShardedSync
 from trainshed.training.sync.shared import SharedMemorySync
+from trainshed_core.config import JobConfig
 
 
 def choose_sync(

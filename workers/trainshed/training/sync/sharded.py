@@ -13,10 +13,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from trainshed.components.base import Scalar
-from trainshed.errors import JobError
 from trainshed.training.group import Group
 from trainshed.training.sync.base import Buffers, Sync, sparse_parameters
 from trainshed.training.sync.distributed import stacked
+from trainshed_core.errors import JobError
 
 MIN_UNIT = 2**18
 """A block with fewer weights is gathered with the rest of the model, not by itself."""

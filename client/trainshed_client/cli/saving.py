@@ -1,0 +1,96 @@
+"""A job's results as local files."""
+
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from pydantic_core import to_json
+
+from trainshed_client.client import Client
+from trainshed_client.errors import Invalid, NotFound
+from trainshed_core.at import Operation
+from trainshed_core.schemas.history import MAX_POINTS
+from trainshed_core.schemas.jobs import Job
+
+MODEL, HISTORY, EPOCHS, JOB = "model.safetensors", "history.csv", "epochs.json", "job.json"
+ARTIFACTS = "artifacts"
+PREDICTION_SUFFIXES = (".csv", ".npy")
+
+
+def save_job(client: Client, job: Job, folder: Path, checkpoint: str | None = None) -> list[Path]:
+    """Whatever the job has. Its artifacts get a folder of their own, so that no name can clash.
+
+    What was saved there of another job goes, once this one's files are in place. But that job's
+    model may be the only copy, so a job that has none to replace it is saved in a subfolder.
+    """
+    has_model = bool(checkpoint or client.checkpoints(job))
+    if not has_model and (folder / MODEL).exists() and saved_job(folder) not in (None, job.id):
+        folder /= job.id
+    earlier = _saved_files(client, folder)
+    files = []
+    if has_model:
+        files.append(client.download_model(job, folder / MODEL, checkpoint))
+    if "loss" in job.latest.get(Operation.TRAINING, {}):
+        query = {"operation": Operation.TRAINING, "points": MAX_POINTS}
+        files.append(client.export_history(job, folder / HISTORY, "loss", **query))
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, record in {EPOCHS: client.epochs(job), JOB: job}.items():
+        if record:
+            (folder / name).write_bytes(to_json(record, indent=2, inf_nan_mode="strings"))
+            files.append(folder / name)
+    files += client.download_artifacts(job, folder / ARTIFACTS)
+    for file in earlier - set(files):
+        file.unlink()
+    return files
+
+
+def saved_job(folder: Path) -> str | None:
+    """The id of the job whose results `folder` holds."""
+    try:
+        return Job.model_validate_json((folder / JOB).read_bytes()).id
+    except (OSError, ValueError):
+        return None
+
+
+def _saved_files(client: Client, folder: Path) -> set[Path]:
+    """Of the artifacts' folder only those that the service names: the user may have added some."""
+    if (job_id := saved_job(folder)) is None:
+        return set()
+    files = {folder / name for name in (HISTORY, EPOCHS)}
+    with suppress(NotFound):
+        named = {folder / ARTIFACTS / item.name for item in client.artifacts(job_id)}
+        files |= named.intersection((folder / ARTIFACTS).rglob("*"))
+    return set(filter(Path.is_file, files))
+
+
+def save_artifact(
+    client: Client, job: Job, name: str, output: Path, checkpoint: str | None = None
+) -> Path:
+    """Into the file `output`, or the folder if it is one or has no suffix."""
+    if is_folder(output):
+        output /= PurePosixPath(name).name
+    if name == MODEL and all(item.name != name for item in client.artifacts(job)):
+        return client.download_model(job, output, checkpoint)
+    return client.download_artifact(job, name, output)
+
+
+def save_predictions(client: Client, job: Job, output: Path) -> list[Path]:
+    """A file whose suffix promises another format than the job wrote gets the true one added."""
+    names = [item.name for item in client.artifacts(job)]
+    files = []
+    for name in (name for name in names if PurePosixPath(name).stem == "predictions"):
+        suffix = PurePosixPath(name).suffix
+        fits = is_folder(output) or output.suffix.lower() == suffix
+        target = output if fits else output.with_name(output.name + suffix)
+        files.append(save_artifact(client, job, name, target))
+    return files
+
+
+def is_folder(path: Path) -> bool:
+    return path.is_dir() or not path.suffix
+
+
+def check_folder(folder: Path) -> None:
+    """Find out now, rather than after hours of training, that nothing can be saved there."""
+    if folder.exists() and not folder.is_dir():
+        raise Invalid.of({"--output": f"{folder} is a file; give a folder"})
+    folder.mkdir(parents=True, exist_ok=True)

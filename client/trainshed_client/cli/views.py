@@ -1,0 +1,204 @@
+"""Jobs and the cluster, laid out for reading."""
+
+from collections.abc import Container, Iterator, Sequence
+from datetime import UTC, datetime
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from trainshed_client.cli.terminal import facts, print_table, state_text, table, text
+from trainshed_client.cli.text import counted, duration, number, size, values
+from trainshed_core.at import At, Operation
+from trainshed_core.schemas.cluster import Cluster
+from trainshed_core.schemas.history import Epoch
+from trainshed_core.schemas.jobs import (
+    Artifact,
+    Checkpoint,
+    Failure,
+    Job,
+    TimelineEntry,
+)
+
+SHOWN_ROWS = 10
+"""How many rows each of a job's tables shows."""
+
+_NAME_WIDTH = 60
+_LOSSES: Container[str] = ("loss", "epoch_loss")
+
+
+def operation_name(operation: Operation) -> str:
+    return operation.removeprefix("training_")
+
+
+def title(job: Job) -> str:
+    return f"{job.name} ({job.id})" if job.name else job.id
+
+
+def state_line(job: Job) -> Text:
+    line = Text.assemble(text(title(job), "bold"), " ", state_text(job.state))
+    line.append_text(text(reason(job)))
+    if job.started_at and job.ended_at:
+        line.append(f" ({duration((job.ended_at - job.started_at).total_seconds())})", "dim")
+    return line
+
+
+def reason(job: Job) -> str:
+    """What follows the job's state in a sentence. A failure's message is shown apart."""
+    if job.error or not job.reason:
+        return ""
+    rest = job.reason.removeprefix(job.state)
+    return rest if rest != job.reason else f": {job.reason}"
+
+
+def progress(job: Job) -> str:
+    eta = "" if job.eta_seconds is None else f"{duration(job.eta_seconds)} left"
+    return "  ".join(filter(None, [_position(job), eta]))
+
+
+def _position(job: Job) -> str:
+    if job.at is None:
+        return ""
+    if job.at.operation in (Operation.EVALUATION, Operation.INFERENCE):
+        return _percent(job)
+    total = f"/{job.total_iterations:,}" if job.total_iterations else ""
+    return f"epoch {job.at.epoch}  {job.at.iteration + 1:,}{total} iterations"
+
+
+def results(job: Job) -> list[tuple[str, str]]:
+    """The newest values that say how well the model does."""
+    latest = dict(job.latest)
+    training = latest.pop(Operation.TRAINING, {})
+    losses = {name: value for name, value in training.items() if name in _LOSSES}
+    named = {Operation.TRAINING: losses} | latest
+    return [(operation_name(operation), values(its)) for operation, its in named.items() if its]
+
+
+def failure(error: Failure, whole: bool = False) -> Text:
+    """A `JobError` says all in its message, so only the `whole` form has its traceback."""
+    traceback = error.traceback or ""
+    if not whole and traceback.rstrip().endswith(f"JobError: {error.message}"):
+        traceback = ""
+    rank = [] if error.rank is None else [f"rank {error.rank}"]
+    place = ", ".join(rank + ([_place(error.at)] if error.at else []))
+    lines = [text(line) for line in traceback.splitlines()]
+    lines += [text(f"Failed at {place}:", "red")] if place else []
+    lines += [text(line, "bold red") for line in error.message.splitlines()]
+    return Text("\n").join(lines)
+
+
+def print_jobs(jobs: Sequence[Job]) -> None:
+    def row(job: Job) -> list[object]:
+        losses = (job.latest.get(operation, {}).get("loss") for operation in Operation)
+        loss = next((number(value) for value in losses if value is not None), "")
+        eta = duration(job.eta_seconds) if job.eta_seconds is not None else ""
+        name = text(job.name)
+        name.truncate(_NAME_WIDTH, overflow="ellipsis")
+        age = duration((datetime.now(UTC) - job.created_at).total_seconds())
+        return [job.id, name, state_text(job.state), _percent(job), loss, eta, age]
+
+    print_table(["ID", "NAME", "STATE", "DONE", "LOSS", "ETA", "AGE"], [*map(row, jobs)], "NAME")
+
+
+def job_facts(job: Job) -> RenderableType:
+    restarts = f"{job.attempt}, after {counted(job.restarts, 'restart')}"
+    return facts(
+        [
+            ("labels", "  ".join(f"{key}={value}" for key, value in job.labels.items())),
+            ("submitted", _clock(job.created_at)),
+            ("progress", progress(job)),
+            ("devices", job.devices),
+            ("attempt", job.attempt and restarts),
+            ("priority", job.priority),
+            ("rate scale", job.learning_rate_scale != 1 and number(job.learning_rate_scale)),
+            *results(job),
+        ]
+    )
+
+
+def job_records(
+    job: Job,
+    epochs: Sequence[Epoch],
+    checkpoints: Sequence[Checkpoint],
+    artifacts: Sequence[Artifact],
+    timeline: Sequence[TimelineEntry],
+) -> Iterator[RenderableType]:
+    others = job.latest.get(Operation.TRAINING, {}).items()
+    series_rows = [[name, number(value)] for name, value in others if name not in _LOSSES]
+    epoch_rows = [
+        [epoch.epoch, number(epoch.training["loss"]), values(epoch.training_validation)]
+        for epoch in epochs
+        if "loss" in epoch.training
+    ]
+    checkpoint_rows = [
+        [
+            f"{kept.iteration}{' (best)' * kept.best}",
+            kept.epoch,
+            size(kept.size),
+            values(kept.metrics),
+        ]
+        for kept in checkpoints
+    ]
+    timeline_rows = [
+        [_clock(entry.time), entry.state or entry.kind, entry.reason]
+        for entry in timeline
+        if entry.kind != "checkpoint"
+    ]
+    sections: list[tuple[list[str], Sequence[Sequence[object]]]] = [
+        (["SERIES", "LATEST"], series_rows),
+        (["EPOCH", "LOSS", "VALIDATION"], epoch_rows),
+        (["CHECKPOINT", "EPOCH", "SIZE", "VALIDATION"], checkpoint_rows),
+        (["SIZE", "ARTIFACT"], [[size(item.size), item.name] for item in artifacts]),
+        (["TIME", "TIMELINE", "REASON"], timeline_rows),
+    ]
+    for headers, rows in sections:
+        if rows:
+            yield Group("", table(headers, rows[-SHOWN_ROWS:], headers[-1]))
+        if len(rows) > SHOWN_ROWS:
+            yield text(f"the last {SHOWN_ROWS} of {len(rows):,}", "dim")
+
+
+def cluster_tables(cluster: Cluster) -> Iterator[RenderableType]:
+    yield (
+        text("ready", "green") if cluster.ready else text(f"not ready: {cluster.reason}", "yellow")
+    )
+    hosts = {node.id: node.hostname for node in cluster.nodes}
+    nodes = [
+        [
+            node.hostname,
+            node.address,
+            f"{node.free_cpus}/{node.cpus}",
+            f"{node.free_gpus}/{node.gpus}",
+            text(node.problem or "", "red"),
+        ]
+        for node in cluster.nodes
+    ]
+    devices = [
+        [
+            device.id,
+            hosts.get(device.node, device.node),
+            device.kind,
+            device.cpus,
+            device.state,
+            device.job or "",
+            "" if device.rank is None else device.rank,
+        ]
+        for device in cluster.devices
+    ]
+    if nodes:
+        yield Group("", table(["NODE", "ADDRESS", "FREE CPUS", "FREE GPUS", ""], nodes))
+    if devices:
+        headers = ["DEVICE", "NODE", "KIND", "CPUS", "STATE", "JOB", "RANK"]
+        yield Group("", table(headers, devices, "NODE"))
+
+
+def _percent(job: Job) -> str:
+    return "" if job.progress is None else f"{int(job.progress * 100)}%"
+
+
+def _place(at: At) -> str:
+    frame = f", {at.frame.name} {at.frame.iteration}" if at.frame else ""
+    return f"{operation_name(at.operation)}, epoch {at.epoch}, iteration {at.iteration}{frame}"
+
+
+def _clock(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"

@@ -1,0 +1,380 @@
+"""`Client`: a method for each call of the HTTP API."""
+
+import os
+import secrets
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any, Literal, Self
+from urllib.parse import quote
+
+from pydantic_core import to_json
+
+from trainshed_client.address import Finder
+from trainshed_client.errors import Conflict, Invalid, NotFound, TrainshedError, Unreachable
+from trainshed_client.polling import Poll
+from trainshed_client.transport import Model, Transport
+from trainshed_client.uploading import OnProgress, send
+from trainshed_core.at import Operation
+from trainshed_core.schemas.cluster import Cluster
+from trainshed_core.schemas.comparison import Histories
+from trainshed_core.schemas.events import MAX_PAGE, Event, EventPage, Rewind
+from trainshed_core.schemas.history import Epoch, Epochs, History, Series, SeriesList
+from trainshed_core.schemas.jobs import (
+    ENDED,
+    Artifact,
+    Artifacts,
+    Checkpoint,
+    Checkpoints,
+    Job,
+    JobPage,
+    State,
+    Timeline,
+    Upload,
+)
+from trainshed_core.schemas.logs import LogLine, LogPage
+from trainshed_core.schemas.service import Identity
+
+if TYPE_CHECKING:
+    from trainshed_client.draft import ConfigSource
+
+JobRef = Job | str
+FilePath = str | os.PathLike[str]
+
+_JSON = {"Content-Type": "application/json"}
+
+
+class Client:
+    """Calls one Trainshed service. A `job` argument is a `Job` or its id.
+
+    `url` and `token` default to TRAINSHED_URL and TRAINSHED_TOKEN, else to the service that runs
+    from the home folder. A request that fails on the way is tried `retries` more times, each for
+    up to `timeout` seconds of silence. `wait` and `follow` outlast an outage of `outage_seconds`.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        timeout: float = 60,
+        retries: int = 4,
+        outage_seconds: float = 600,
+    ) -> None:
+        self._transport = Transport(Finder(url, token), timeout, retries)
+        self.outage_seconds = outage_seconds
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._transport.close()
+
+    @property
+    def url(self) -> str:
+        return self._transport.finder.find().url
+
+    def submit(
+        self,
+        config: "ConfigSource",
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        dry_run: bool = False,
+        idempotency_key: str | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> Job:
+        """Queue a job from a dict, a `JobConfig` or a config file, and upload its local files.
+
+        `overrides` sets values by dotted key. A dry run uploads and queues nothing.
+        """
+        # Imported here because it builds every config model, which only a submission needs.
+        from trainshed_client.draft import Draft
+
+        draft = Draft.of(config, overrides)
+        draft.check()  # Before any upload, which may take long.
+        if dry_run:
+            body = draft.json(lambda parcel: str(parcel.path))
+        else:
+            body = draft.json(lambda parcel: send(self._transport, parcel, on_progress).ref)
+        headers = {**_JSON, "Idempotency-Key": idempotency_key or secrets.token_hex(16)}
+        query = {"dry_run": dry_run or None}
+        return self._transport.call(
+            Job, "POST", "/v1/jobs", query, body=lambda: body, headers=headers
+        )
+
+    def upload(self, path: FilePath, on_progress: OnProgress | None = None) -> Upload:
+        """Store a file, or a folder as a tar. A config names it by the result's `ref`."""
+        from trainshed_client.packing import Parcel
+
+        return send(self._transport, Parcel(Path(path)), on_progress)
+
+    def job(self, job: JobRef) -> Job:
+        return self._get(Job, _path(job))
+
+    def jobs(
+        self,
+        state: str | Collection[str] = (),
+        label: str | Collection[str] = (),
+        *,
+        search: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> JobPage:
+        """The newest jobs in any of the states with all the labels, each `key=value` or `key`."""
+        filters = {"state": _several(state), "label": _several(label), "search": search}
+        return self._get(JobPage, "/v1/jobs", **filters, after=after, limit=limit)
+
+    def cancel(self, job: JobRef) -> Job:
+        return self._steer(job, "cancel", {State.CANCELLED})
+
+    def pause(self, job: JobRef) -> Job:
+        """A running job reads `paused` only once it has taken its checkpoint."""
+        return self._steer(job, "pause", {State.PAUSED})
+
+    def resume(self, job: JobRef) -> Job:
+        return self._steer(job, "resume", set(State) - {State.PAUSED, State.CANCELLED})
+
+    def update(
+        self,
+        job: JobRef,
+        *,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        priority: int | None = None,
+        learning_rate_scale: float | None = None,
+    ) -> Job:
+        """Change what is not None. `labels` replace all the job's labels."""
+        values = {
+            "name": name,
+            "labels": None if labels is None else dict(labels),
+            "priority": priority,
+            "learning_rate_scale": learning_rate_scale,
+        }
+        body = to_json({key: value for key, value in values.items() if value is not None})
+        return self._transport.call(Job, "PATCH", _path(job), body=lambda: body, headers=_JSON)
+
+    def delete(self, job: JobRef) -> None:
+        """Remove an ended job with all its data."""
+        try:
+            self._transport.request("DELETE", _path(job))
+        except NotFound as error:
+            if not error.repeated:
+                raise
+
+    def wait(
+        self, job: JobRef, timeout: float | None = None, *, until: str | Collection[str] = ()
+    ) -> Job:
+        """The job once it has ended, in whichever way, or is in one of the states `until`."""
+        return self._poll(job, timeout).until(ENDED | set(map(State, _several(until))))
+
+    def follow(
+        self,
+        job: JobRef,
+        name: str | None = None,
+        *,
+        after: str | None = None,
+        timeout: float | None = None,
+        **filters: Any,
+    ) -> Iterator[Event | Rewind]:
+        """Each event as it is stored, until the job ends. It takes the filters of `events`.
+
+        At a `Rewind`, drop the events that you hold from its iteration on.
+        """
+        filters.setdefault("limit", MAX_PAGE)
+
+        def get_page(after: str | None, wait: float) -> EventPage:
+            return self.events(job, name, after=after, wait=wait, **filters)
+
+        for page in self._poll(job, timeout).pages(get_page, after):
+            if page.rewind:
+                yield page.rewind
+            yield from page.events
+
+    def follow_logs(
+        self, job: JobRef, *, after: str | None = None, timeout: float | None = None, **filters: Any
+    ) -> Iterator[LogLine]:
+        """Each line as it is stored, until the job ends. It takes `rank` and `attempt`."""
+        filters.setdefault("limit", MAX_PAGE)
+
+        def get_page(after: str | None, wait: float) -> LogPage:
+            return self.logs(job, after=after, wait=wait, **filters)
+
+        for page in self._poll(job, timeout).pages(get_page, after):
+            yield from page.lines
+
+    def events(
+        self,
+        job: JobRef,
+        name: str | None = None,
+        *,
+        operation: str | None = None,
+        rank: int | None = None,
+        epoch: int | None = None,
+        attempt: int | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+        wait: float | None = None,
+    ) -> EventPage:
+        filters = {"operation": operation, "rank": rank, "epoch": epoch, "attempt": attempt}
+        path = _path(job, "events")
+        return self._get(EventPage, path, name=name, **filters, after=after, limit=limit, wait=wait)
+
+    def logs(
+        self,
+        job: JobRef,
+        *,
+        rank: int | None = None,
+        attempt: int | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+        tail: int | None = None,
+        wait: float | None = None,
+    ) -> LogPage:
+        paging = {"after": after, "limit": limit, "tail": tail, "wait": wait}
+        return self._get(LogPage, _path(job, "logs"), rank=rank, attempt=attempt, **paging)
+
+    def history(
+        self,
+        job: JobRef,
+        name: str = "loss",
+        *,
+        operation: str | None = None,
+        points: int | None = None,
+        rank: int | None = None,
+        start: int | None = None,
+        end: int | None = None,
+    ) -> History:
+        """A curve of at most `points` points. Without `rank`, the weighted mean over ranks.
+
+        Without `operation`, the first that has the series: training, validation, then the others.
+        """
+        operation = operation or self._operation_with(name, [job])
+        query = {"operation": operation, "points": points, "rank": rank, "start": start, "end": end}
+        return self._get(History, _path(job, "history"), name=name, **query)
+
+    def histories(
+        self, jobs: Iterable[JobRef], name: str = "loss", **query: Any
+    ) -> dict[str, History]:
+        """One curve of each job, by id. It takes the arguments of `history`."""
+        ids = [_id(job) for job in jobs]
+        query["operation"] = query.get("operation") or self._operation_with(name, ids)
+        return self._get(Histories, "/v1/history", job=ids, name=name, **query).histories
+
+    def _operation_with(self, name: str, jobs: Iterable[JobRef]) -> Operation | None:
+        for job in jobs:
+            if logged := {each.operation for each in self.series(job) if each.name == name}:
+                return min(logged, key=list(Operation).index)
+        return None
+
+    def epochs(self, job: JobRef) -> list[Epoch]:
+        return self._get(Epochs, _path(job, "epochs")).epochs
+
+    def series(self, job: JobRef) -> list[Series]:
+        return self._get(SeriesList, _path(job, "series")).series
+
+    def checkpoints(self, job: JobRef) -> list[Checkpoint]:
+        return self._get(Checkpoints, _path(job, "checkpoints")).checkpoints
+
+    def artifacts(self, job: JobRef) -> list[Artifact]:
+        return self._get(Artifacts, _path(job, "artifacts")).artifacts
+
+    def timeline(
+        self, job: JobRef, *, after: str | None = None, limit: int | None = None
+    ) -> Timeline:
+        return self._get(Timeline, _path(job, "timeline"), after=after, limit=limit)
+
+    def download_model(
+        self, job: JobRef, file: FilePath, checkpoint: str | int | None = None
+    ) -> Path:
+        """Save the weights as safetensors. `checkpoint` is `latest`, `best` or an iteration."""
+        return self._transport.download(_path(job, "model"), {"checkpoint": checkpoint}, Path(file))
+
+    def download_artifact(self, job: JobRef, name: str, file: FilePath) -> Path:
+        return self._transport.download(_path(job, f"artifacts/{quote(name)}"), {}, Path(file))
+
+    def download_artifacts(self, job: JobRef, folder: FilePath) -> list[Path]:
+        files = {item.name: _inside(Path(folder), item.name) for item in self.artifacts(job)}
+        return [self.download_artifact(job, name, file) for name, file in files.items()]
+
+    def export_history(self, job: JobRef, file: FilePath, name: str = "loss", **query: Any) -> Path:
+        """Save a curve as CSV, or as Parquet if `file` ends so. It takes `history`'s arguments."""
+        query |= {"name": name, "format": _format(file)}
+        query["operation"] = query.get("operation") or self._operation_with(name, [job])
+        return self._transport.download(_path(job, "history"), query, Path(file))
+
+    def export_events(self, job: JobRef, file: FilePath, **filters: Any) -> Path:
+        """Save all events as CSV, or as Parquet if `file` ends so. It takes `events`' filters."""
+        filters["format"] = _format(file)
+        return self._transport.download(_path(job, "events/export"), filters, Path(file))
+
+    def cluster(self) -> Cluster:
+        return self._get(Cluster, "/v1/cluster")
+
+    def schema(self) -> dict[str, Any]:
+        """The config's JSON Schema."""
+        return dict(self._transport.request("GET", "/v1/schema").json())
+
+    def metrics(self) -> str:
+        """In the text format of Prometheus."""
+        return self._transport.request("GET", "/metrics").text
+
+    def whoami(self) -> Literal["write", "read"]:
+        return self._get(Identity, "/v1/whoami").access
+
+    def healthy(self) -> bool:
+        return self._answers("/healthz")
+
+    def ready(self) -> bool:
+        """Whether a job would start without delay."""
+        return self._answers("/readyz")
+
+    def _answers(self, path: str) -> bool:
+        try:
+            return self._transport.request("GET", path, retry=False).is_success
+        except (Unreachable, NotFound):
+            return False
+
+    def _steer(self, job: JobRef, action: str, outcomes: set[State]) -> Job:
+        try:
+            return self._transport.call(Job, "POST", _path(job, action))
+        except Conflict as error:
+            if error.repeated and (now := self.job(job)).state in outcomes:
+                return now
+            raise
+
+    def _poll(self, job: JobRef, timeout: float | None) -> Poll:
+        return Poll(self._transport, lambda: self.job(job), timeout, self.outage_seconds)
+
+    def _get(self, model: type[Model], path: str, /, **query: Any) -> Model:
+        return self._transport.call(model, "GET", path, query)
+
+
+def _id(job: JobRef) -> str:
+    return job.id if isinstance(job, Job) else job
+
+
+def _path(job: JobRef, below: str = "") -> str:
+    if not _id(job).strip("."):  # In a URL, it would name another route.
+        raise Invalid.of({"job": f'"{job}" is not the id of a job'})
+    return f"/v1/jobs/{quote(_id(job), safe='')}/{below}".removesuffix("/")
+
+
+def _several(values: str | Collection[str]) -> list[str]:
+    return [values] if isinstance(values, str) else list(values)
+
+
+def _format(file: FilePath) -> str:
+    suffix = Path(file).suffix.lower()
+    if suffix not in ("", ".csv", ".parquet"):
+        raise Invalid.of({"": f"cannot write a {suffix} file; give a .csv or a .parquet"})
+    return suffix[1:] or "csv"
+
+
+def _inside(folder: Path, name: str) -> Path:
+    """Where an artifact goes. A job's own code chose the name, so it is not trusted."""
+    file = folder / name
+    if ".." in PurePosixPath(name).parts or folder.resolve() not in file.resolve().parents:
+        raise TrainshedError(f"the artifact {name!r} would lie outside {folder}; nothing was saved")
+    return file

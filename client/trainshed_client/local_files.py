@@ -1,0 +1,114 @@
+"""Which of a config's strings name files on this machine, and so must be uploaded."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trainshed_client.packing import Parcel
+from trainshed_core.config.data import idx_labels_beside
+from trainshed_core.config.problems import ConfigError, Problem
+from trainshed_core.errors import did_you_mean
+from trainshed_core.folders import CODE_LIMITS
+
+_FILE_FIELD = re.compile(r"code|data\.(train|validation|predict)(\.images|\.labels)?")
+_IN_ARGS = re.compile(r"(?!labels\.|environment\.).+\.args\..+", re.DOTALL)
+_NEEDS_LABELS = ("train", "validation")
+
+
+class LocalFiles:
+    """`folders_of(field)` gives the folders in which a relative path is looked for."""
+
+    def __init__(self, folders_of: Callable[[str], list[Path]]) -> None:
+        self._folders_of = folders_of
+        self._problems: list[Problem] = []
+
+    def found_in(self, config: dict[str, Any]) -> dict[str, Any]:
+        """A copy of `config` with a `Parcel` for each local file. Raises `ConfigError`."""
+        found = {key: self._visit(value, str(key)) for key, value in config.items()}
+        if isinstance(data := found.get("data"), dict) and data.get("type", "idx") == "idx":
+            for split in data.keys() & _NEEDS_LABELS:
+                data[split] = self._with_labels(data[split], f"data.{split}", "type" in data)
+        if self._problems:
+            raise ConfigError(self._problems)
+        return found
+
+    def _visit(self, value: Any, field: str) -> Any:
+        if isinstance(value, dict):
+            return {key: self._visit(item, f"{field}.{key}") for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._visit(item, f"{field}.{index}") for index, item in enumerate(value)]
+        if not isinstance(value, str) or not value:
+            return value
+        if _FILE_FIELD.fullmatch(field):
+            return self._file(value, field)
+        if value.startswith(("./", "../")) and _IN_ARGS.fullmatch(field):
+            path = self._existing(value, field)
+            return self._parcel(path, field) if path else value
+        return value
+
+    def _file(self, text: str, field: str) -> Parcel | str | None:
+        if text.startswith("upload:") or "://" in text:
+            return text
+        if path := self._existing(text, field):
+            return self._parcel(path, field)
+        if not text.startswith(("/", "~")):  # Those may well be there on the workers.
+            path = (self._folders_of(field)[-1] / text).absolute()
+            names = [other.name for other in path.parent.glob("*")] if _exists(path.parent) else []
+            hint = did_you_mean(path.name, names) or "; a path on the workers must be absolute"
+            self._problems.append(Problem(field, f"there is no {path}{hint}"))
+        return text
+
+    def _existing(self, text: str, field: str) -> Path | None:
+        # Unlike Path's, this leaves a ~ that names no user as it is.
+        expanded = os.path.expanduser(text)  # noqa: PTH111
+        paths = ((folder / expanded).absolute() for folder in self._folders_of(field))
+        return next(filter(_exists, paths), None)
+
+    def _parcel(self, path: Path, field: str) -> Parcel | None:
+        try:
+            parcel = Parcel(path)
+        except OSError as error:
+            fault = f"cannot read {error.filename}: {error.strerror}"
+        else:
+            if not (fault := _fault_of(parcel, field)):
+                return parcel
+        self._problems.append(Problem(field, fault))
+        return None
+
+    def _with_labels(self, files: Any, field: str, is_idx: bool) -> Any:
+        """A worker looks for the labels beside the images, and an upload has no neighbours."""
+        pair = files if isinstance(files, dict) else {"images": files}
+        images = pair.get("images")
+        if not isinstance(images, Parcel) or pair.get("labels") is not None:
+            return files
+        names = idx_labels_beside(images.name)
+        for labels in map(images.path.with_name, names):
+            if labels.is_file():
+                return pair | {"labels": self._parcel(labels, f"{field}.labels")}
+        if is_idx or names:
+            remedy = "give both, as {images: ..., labels: ...}"
+            self._problems.append(Problem(field, f"no labels lie beside {images.path}; {remedy}"))
+        return files
+
+
+def _exists(path: Path) -> bool:
+    # Unlike Path's, this is False for a folder that may not be read, and for too long a name.
+    return os.path.exists(path)  # noqa: PTH110
+
+
+def _fault_of(parcel: Parcel, field: str) -> str:
+    if not (parcel.is_folder or parcel.path.is_file()):
+        return f"{parcel.path} is neither a file nor a folder; save its content in a file first"
+    if not parcel.members:
+        return f"the folder {parcel.path} is empty, but for hidden files and caches"
+    too_much = parcel.size > CODE_LIMITS.bytes or len(parcel.members) > CODE_LIMITS.files
+    if field == "code" and too_much:
+        largest = max(parcel.members, key=lambda member: member.size)
+        return (
+            f"{parcel.path} is past the limit of {CODE_LIMITS.bytes / 2**30:g} GiB or "
+            f"{CODE_LIMITS.files:,} files, and its largest is {largest.name}. "
+            "Keep the code in a folder of its own, apart from the data"
+        )
+    return ""

@@ -1,0 +1,1 @@
+"""The contract that the client, the service and the workers share."""

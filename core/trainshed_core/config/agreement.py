@@ -1,0 +1,89 @@
+"""Checks that the components of a job agree with each other."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from trainshed_core.config import listeners, losses
+from trainshed_core.config.base import Python
+from trainshed_core.errors import did_you_mean
+
+if TYPE_CHECKING:
+    from trainshed_core.config.job import JobConfig
+
+_ONE_OF_A_KIND = ("loss_monitor", "divergence_check", "timing")
+
+
+def check_agreement(config: JobConfig) -> None:
+    """Raises `ValueError`. Each message names the faulty field first."""
+    _check_evaluator_names(config)
+    _check_single_listeners(config)
+    if config.operation == "training":
+        _check_penalties(config)
+        _check_followed_metrics(config)
+
+
+def _terms(config: JobConfig) -> list[losses.CompositeTerm]:
+    return config.loss.terms if isinstance(config.loss, losses.Composite) else []
+
+
+def _check_evaluator_names(config: JobConfig) -> None:
+    taken = {"loss", *(term.name for term in _terms(config))}
+    for index, evaluator in enumerate(config.evaluators):
+        if evaluator.series in taken:
+            raise ValueError(
+                f'`evaluators.{index}` would be a second series called "{evaluator.series}"; '
+                "give it a `name` of its own"
+            )
+        taken.add(evaluator.series)
+
+
+def _check_single_listeners(config: JobConfig) -> None:
+    types = [listener.type for listener in config.listeners]
+    for index, kind in enumerate(types):
+        if kind in _ONE_OF_A_KIND and kind in types[:index]:
+            raise ValueError(f"`listeners.{index}` is a second {kind}; keep one of them")
+
+
+def _check_penalties(config: JobConfig) -> None:
+    for index, term in enumerate(_terms(config)):
+        if config.sharding == "fsdp" and isinstance(term.loss, losses.Penalty):
+            raise ValueError(
+                f"`loss.terms.{index}` is a penalty on whole weights, which no device has under "
+                "fsdp; use `optimizer.weight_decay`"
+            )
+
+
+def _check_followed_metrics(config: JobConfig) -> None:
+    followed = {
+        f"listeners.{index}.metric": listener.metric
+        for index, listener in enumerate(config.listeners)
+        if isinstance(listener, listeners.Watching) and listener.operation == "training_validation"
+    }
+    if config.checkpoints.best:
+        followed["checkpoints.best.metric"] = config.checkpoints.best.metric
+
+    data = config.data
+    validates = isinstance(data, Python) or data.validation or data.validation_fraction
+    known = _validation_series(config)
+    for field, metric in followed.items():
+        if not validates:
+            raise ValueError(
+                f'`{field}` is "{metric}" in validation, which a job without validation data '
+                "never logs; give `data.validation` or `data.validation_fraction`"
+            )
+        if known is not None and metric not in known:
+            raise ValueError(
+                f'`{field}` is "{metric}", which the job never logs: its validations give '
+                f"{', '.join(known)}{did_you_mean(metric, known) or '; add it to `evaluators`'}"
+            )
+
+
+def _validation_series(config: JobConfig) -> list[str] | None:
+    """All that a validation logs; None where the job's own code may add to it."""
+    own_code = any(isinstance(part, Python) for part in (*config.evaluators, *config.listeners))
+    own_losses = isinstance(config.loss or config.model, Python | losses.ModelLoss)
+    if own_code or own_losses:
+        return None
+    terms = (term.name for term in _terms(config))
+    return ["loss", *terms, *(evaluator.series for evaluator in config.evaluators)]

@@ -1,0 +1,187 @@
+"""Where a job's rows come from."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from trainshed_core.config.base import File, Python, Section
+
+Column = Annotated[str, Field(min_length=1, max_length=1000, coerce_numbers_to_str=True)]
+Columns = Annotated[list[Column], Field(max_length=100_000)]
+Cell = Annotated[str, Field(max_length=200, coerce_numbers_to_str=True)]
+Side = Annotated[int, Field(ge=1, le=16_384)]
+Task = Literal["auto", "classification", "regression"]
+
+
+class Source(Section):
+    """What all sources have in common."""
+
+    train: Any = None
+    validation: Any = None
+    predict: Any = None
+    shuffle: bool = True
+    """Take the training rows in a new order in each epoch. A stream keeps its own order."""
+    workers: Annotated[int, Field(ge=0, le=256)] = 0
+    """Loader processes for each device. Rows that are already in memory need none and use none."""
+    validation_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Hold out this share of the training rows for validation, chosen by `seed`."""
+
+    @model_validator(mode="after")
+    def _has_one_validation_set(self) -> Self:
+        if self.validation is not None and self.validation_fraction is not None:
+            raise ValueError("give either `validation` or `validation_fraction`, not both")
+        return self
+
+    def lacks(self, operation: str) -> str | None:
+        """What a job of this operation needs and is not given, in words; None if nothing."""
+        if operation == "training" and self.train is None:
+            return "a training job needs `data.train`"
+        if operation == "inference" and self.predict is None:
+            return "an inference job needs `data.predict`"
+        held_out = self.train is not None and self.validation_fraction is not None
+        if operation == "evaluation" and self.validation is None and not held_out:
+            return "an evaluation job needs `data.validation`"
+        return None
+
+
+class Npz(Source):
+    """NumPy `.npz` files, each with the inputs in an array `x` and the targets in `y`."""
+
+    type: Literal["npz"]
+    train: File | None = None
+    """The rows to train on."""
+    validation: File | None = None
+    """The rows to validate or evaluate on."""
+    predict: File | None = None
+    """The rows to predict for. It needs no `y`."""
+    task: Task = "auto"
+    """Whether `y` holds classes or numbers. `auto` goes by the loss, else by the type of `y`."""
+
+
+class IdxFiles(Section):
+    """An images file and its labels file, each gzipped or not."""
+
+    images: File
+    """The inputs."""
+    labels: File | None = None
+    """Default: the file beside `images` that has `labels-idx1` in place of `images-idx3`."""
+
+
+def idx_labels_beside(images: str) -> list[str]:
+    """Where the labels of this images file may lie. Nowhere, unless it is named as MNIST's are."""
+    pattern = r"images([-._]idx)3(?=[^/]*$)"
+    name, found = re.subn(pattern, r"labels\g<1>1", images.removesuffix(".gz"))
+    return [f"{name}.gz", name] if found else []
+
+
+class Idx(Source):
+    """Files in the format of MNIST."""
+
+    type: Literal["idx"]
+    train: IdxFiles | File | None = None
+    """The rows to train on: `{images, labels}`, or an images file with its labels beside it."""
+    validation: IdxFiles | File | None = None
+    """The rows to validate or evaluate on."""
+    predict: IdxFiles | File | None = None
+    """The images to predict for."""
+
+
+class Table(Source):
+    """CSV, TSV or Parquet files. Column names match whatever their letter case."""
+
+    type: Literal["table"]
+    train: File | None = None
+    """The rows to train on, and to fit the scaling, categories and class names on."""
+    validation: File | None = None
+    """The rows to validate or evaluate on."""
+    predict: File | None = None
+    """The rows to predict for. It needs no target column."""
+    target: Column | Annotated[list[Column], Field(min_length=1, max_length=10_000)] | None = None
+    """The column to predict, or several columns of numbers. Default: the one of `init_from`."""
+    task: Task = "auto"
+    """Whether the target holds classes or numbers. `auto` goes by the loss, else by its values."""
+    scale_target: bool = True
+    """Train on standardised target numbers. Evaluators and predictions keep the column's units."""
+    drop: Columns = Field(default=[])
+    """Columns to leave out, such as ids."""
+    categorical: Columns = Field(default=[])
+    """Columns to take as categories even though they hold numbers or very many values."""
+    na_values: Annotated[list[Cell], Field(max_length=1000)] = Field(default=[])
+    """Cells that mean "missing", besides empty ones and, among numbers, `NA`, `NaN` and `null`."""
+    separator: Annotated[str, Field(pattern=r"^[\t !#-~]$")] | None = None
+    """Default: whichever of comma, semicolon, tab and `|` the header has."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark. Default: the one that the numbers show; where they do not, it is needed."""
+    encoding: Annotated[str, Field(min_length=1, max_length=50)] | None = None
+    """The text encoding, where it is none of UTF-8, UTF-16 and Windows-1252."""
+
+    @field_validator("separator", mode="before")
+    @classmethod
+    def _tab_may_be_spelt_out(cls, value: Any) -> Any:
+        return "\t" if value in ("tab", r"\t") else value
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, name: str | None) -> str | None:
+        try:
+            "".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError("no such text encoding; one is, for example, `shift_jis`") from None
+        return name
+
+    def lacks(self, operation: str) -> str | None:
+        if operation == "training" and self.target is None:
+            return "a table needs `data.target`, the column to predict"
+        return super().lacks(operation)
+
+
+def _as_component(value: Any) -> Any:
+    """A transform can only be a factory, so its `type` may be left out."""
+    if isinstance(value, str):
+        return {"type": "python", "factory": value}
+    return {"type": "python", **value} if isinstance(value, dict) else value
+
+
+Transform = Annotated[Python, BeforeValidator(_as_component)]
+
+
+class ImageFolder(Source):
+    """Images in one folder for each class. Each file is a folder, or a zip or tar of one."""
+
+    type: Literal["image_folder"]
+    train: File | None = None
+    """The images to train on. The folders' names are the classes."""
+    validation: File | None = None
+    """The images to validate or evaluate on."""
+    predict: File | None = None
+    """The images to predict for, in folders or not."""
+    size: Side | tuple[Side, Side] | None = None
+    """Scale and centre-crop each image to this side, or `[height, width]`, before any transform."""
+    mode: Literal["auto", "rgb", "gray"] = "auto"
+    """Three channels or one. `auto` is `gray` where all the training images are."""
+    transform: Transform | None = None
+    """Makes the callable that turns a training image, a PIL image, into the model's input."""
+    validation_transform: Transform | None = None
+    """The same for validation, evaluation and inference. Default: `transform`."""
+
+
+class PythonData(Source, Python):
+    """Rows from your own code.
+
+    The factory returns a `Dataset` or an `IterableDataset`, or a mapping with any of `train`,
+    `validation`, `predict` and `collate`.
+    """
+
+    train: File | None = None
+    """If given, it is passed to the factory as `train=`."""
+    validation: File | None = None
+    """If given, it is passed to the factory as `validation=`."""
+    predict: File | None = None
+    """If given, it is passed to the factory as `predict=`."""
+
+    def lacks(self, operation: str) -> str | None:
+        return None
+
+
+DataConfig = Annotated[Npz | Idx | Table | ImageFolder | PythonData, Field(discriminator="type")]

@@ -1,0 +1,50 @@
+"""Events and log lines as they travel from a rank to the database."""
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from trainshed_core.at import Frame, Operation
+
+MAX_SERIES = 10_000
+"""The most series that one job may log."""
+MAX_SERIES_NAME = 200
+"""The most characters in a series' name."""
+
+EVENT_ROW = np.dtype(
+    [
+        ("series", "<i4"),  # index into EventBatch.series
+        ("frame", "<i4"),  # index into EventBatch.frames
+        ("epoch", "<i8"),
+        ("iteration", "<i8"),
+        ("thread", "<i8"),
+        ("time", "<i8"),  # milliseconds since 1970, UTC
+        ("value", "<f8"),
+        ("weight", "<f8"),  # finite and not negative
+    ]
+)
+
+
+class EventBatch(Struct, tag=True, frozen=True):
+    """Consecutive events of one rank, in the order that they were logged."""
+
+    first: int
+    """How many events the rank logged before these, in this attempt."""
+    series: list[tuple[str, Operation]]
+    frames: list[Frame | None]
+    packed: bytes
+    """An array of `EVENT_ROW`."""
+
+    @property
+    def rows(self) -> NDArray[np.void]:
+        return np.frombuffer(self.packed, EVENT_ROW)
+
+
+class LogBatch(Struct, tag=True, frozen=True):
+    """Consecutive lines of one rank's output."""
+
+    first: int
+    """How many lines the rank wrote before these, in this attempt."""
+    time: int
+    """Milliseconds since 1970, UTC."""
+    lines: list[str]

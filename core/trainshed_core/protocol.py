@@ -1,0 +1,141 @@
+"""What an attempt's process is told and what it answers.
+
+It all travels as MessagePack, so nothing that a job produces is ever unpickled.
+"""
+
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from trainshed_core.at import At
+from trainshed_core.events import EventBatch, LogBatch
+
+MODEL_FILE = "model.safetensors"
+"""The file of a checkpoint that holds the plain model, and in its metadata what the data fitted."""
+
+
+class Rendezvous(Struct, frozen=True):
+    """Where the ranks of a gang that spans nodes meet."""
+
+    host: str
+    port: int
+    listen_fd: int | None = None
+    """On rank 0, a socket that is already bound to that address."""
+
+
+class ScaleChange(Struct, tag=True, frozen=True):
+    """Multiply the configured learning rates by `scale`, in place of any earlier change.
+
+    As a command it has no `at` and goes to rank 0, which answers with the `at` of the first update
+    that all ranks make with it. A restart replays the changes that have one.
+    """
+
+    number: int
+    scale: float
+    at: At | None = None
+
+
+class AttemptSpec(Struct, frozen=True):
+    """All that one rank needs to run one attempt."""
+
+    job_id: str
+    attempt: int
+    config: dict[str, Any]
+    """A `JobConfig` as JSON values, with each upload ref replaced by a local path."""
+    rank: int
+    world_size: int
+    device: str
+    """`cpu` or `cuda:N`."""
+    work_dir: str
+    """An empty folder of this attempt, shared by its ranks on this node and removed after it."""
+    artifact_dir: str
+    cache_dir: str
+    """A folder of this node that outlives the attempt, for unpacked archives and the like."""
+    rendezvous: Rendezvous | None = None
+    """None where all ranks are on one node: they meet in `work_dir`."""
+    resume_from: str | None = None
+    """A folder with the job's own checkpoint to go on from."""
+    init_from: str | None = None
+    """A folder with the checkpoint that the config's `init_from` names."""
+    scale_changes: list[ScaleChange] = []
+
+
+class Suspend(Struct, tag=True, frozen=True):
+    """Take a checkpoint at the next point that all ranks agree on, then end as `Suspended`."""
+
+
+Command = Suspend | ScaleChange
+
+
+class Progress(Struct, tag=True, frozen=True):
+    """Sent by a rank whenever it has moved on, at most some ten times a second."""
+
+    at: At
+    done: float | None
+    """The share of the job that is done, from 0 to 1; None where its length is unknown."""
+    total_iterations: int | None
+
+
+class FileInfo(Struct, frozen=True):
+    name: str
+    size: int
+    sha256: str
+
+
+class CheckpointPart(Struct, tag=True, frozen=True):
+    """One rank's share of a checkpoint, wholly written. Every rank sends one.
+
+    The service takes the files and removes them from `folder`.
+    """
+
+    number: int
+    """Counts this attempt's checkpoints from 0, the same on every rank."""
+    at: At
+    """The last update that the checkpoint holds."""
+    events: int
+    """How many events the rank logged before the checkpoint, in this attempt. All are sent."""
+    folder: str
+    files: list[FileInfo]
+    """Their names are unique among the ranks."""
+    best: bool
+    """Whether it has the best value so far of the config's `checkpoints.best`."""
+    metrics: dict[str, float]
+    """The last validation's results, where it was of these weights."""
+
+
+class Finished(Struct, tag=True, frozen=True):
+    """The job is complete. Its events and its last checkpoint were sent before this."""
+
+    reason: str
+    prefer_best: bool = False
+    """Whether early stopping ended it, so that its model is the best checkpoint."""
+
+
+class Suspended(Struct, tag=True, frozen=True):
+    """The answer to `Suspend`. A checkpoint was sent before this, unless there was none to take."""
+
+
+class Failed(Struct, tag=True, frozen=True):
+    """The rank raised or died. Its events were sent before this, as far as it could."""
+
+    message: str
+    retry: bool
+    """Whether another attempt might get further."""
+    at: At | None = None
+    traceback: str | None = None
+    echo: bool = False
+    """Whether the rank only lost its peers, so that another rank has the cause."""
+
+
+Outcome = Finished | Suspended | Failed
+Message = EventBatch | LogBatch | Progress | CheckpointPart | ScaleChange | Outcome
+
+
+class Link(Protocol):
+    """A rank's line to the service."""
+
+    def send(self, message: Message) -> None:
+        """Send in order, from any thread. It waits only while the device's buffer is full."""
+
+    def receive(self) -> Command | None:
+        """The next command if one has come. Cheap enough to call on every update."""

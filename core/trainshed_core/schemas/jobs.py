@@ -1,0 +1,121 @@
+"""Jobs, and what is kept with them."""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from trainshed_core.at import At, Operation
+from trainshed_core.schemas.base import Schema, Time, Value
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    STARTING = "starting"
+    RUNNING = "running"
+    PAUSED = "paused"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+ACTIVE = frozenset({State.STARTING, State.RUNNING})
+"""The states in which a job holds devices."""
+ENDED = frozenset({State.SUCCEEDED, State.FAILED, State.CANCELLED})
+
+
+class Failure(Schema):
+    message: str
+    rank: int | None = None
+    at: At | None = None
+    traceback: str | None = None
+
+
+class Job(Schema):
+    id: str
+    name: str
+    labels: dict[str, str]
+    state: State
+    reason: str
+    """Why the job is in that state."""
+    error: Failure | None
+    """Why it failed, while its state is `failed`."""
+    attempt: int
+    """From 0. Every new start raises it."""
+    restarts: int
+    """How much of `max_restarts` failures have spent."""
+    priority: int
+    learning_rate_scale: float
+    devices: int
+    """How many devices it holds now."""
+    at: At | None
+    """Where it has got to."""
+    latest: dict[Operation, dict[str, Value]]
+    """The whole job's newest value of each series."""
+    progress: float | None
+    """From 0 to 1; null while its length is unknown."""
+    total_iterations: int | None
+    eta_seconds: float | None
+    created_at: Time
+    started_at: Time | None
+    ended_at: Time | None
+    config: dict[str, Any]
+    """As submitted, with the defaults filled in."""
+
+
+class JobPage(Schema):
+    jobs: list[Job]
+    """Newest first."""
+    cursor: str | None
+    """Pass it as `after` for the next page; null on the last one."""
+
+
+class Upload(Schema):
+    ref: str
+    """`upload:<sha256>`: what a config names the file by."""
+    size: int
+
+
+class Checkpoint(Schema):
+    iteration: int
+    """The last update that it holds."""
+    epoch: int
+    attempt: int
+    best: bool
+    size: int
+    metrics: dict[str, Value]
+    time: Time
+
+
+class Checkpoints(Schema):
+    checkpoints: list[Checkpoint]
+    """Oldest first."""
+
+
+class Artifact(Schema):
+    name: str
+    """Its path below `run.artifact_dir`."""
+    size: int
+
+
+class Artifacts(Schema):
+    artifacts: list[Artifact]
+
+
+TimelineKind = Literal["state", "failure", "checkpoint", "restore", "change"]
+
+
+class TimelineEntry(Schema):
+    time: Time
+    kind: TimelineKind
+    attempt: int
+    state: State | None
+    """The state that the job entered, for the kind `state`."""
+    at: At | None
+    reason: str
+
+
+class Timeline(Schema):
+    timeline: list[TimelineEntry]
+    """Oldest first."""
+    cursor: str
+    """Pass it as `after` for what follows."""
+    more: bool
