@@ -254,3 +254,12 @@ def test_a_term_whose_weight_is_known_too_late_keeps_its_mean_over_the_announced
 def test_a_torch_loss_that_sums_is_refused_since_its_value_would_depend_on_the_split():
     with pytest.raises(JobError, match="reduction: sum"):
         build(python(nn.MSELoss, args={"reduction": "sum"}))
+
+
+def test_a_loss_that_is_a_module_is_exposed_for_training():
+    own = nn.Bilinear(3, 3, 1)
+    assert build(python(lambda: own)).module is own
+    assert build(python(lambda: F.mse_loss)).module is build(None).module is None
+    config = composite(fit={"loss": ENTROPY}, own={"loss": python(lambda: own)})
+    assert list(build(config).module) == [own]
+    assert build(composite(fit={"loss": ENTROPY})).module is None

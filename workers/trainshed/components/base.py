@@ -24,6 +24,9 @@ class Term:
 
 
 class Loss(Protocol):
+    module: torch.nn.Module | None
+    """A `python` loss that is a module; of a composite loss, a `ModuleList` of those it has."""
+
     def terms(self, output: Any, batch: Batch) -> dict[str, Term]:
         """The same names on every batch: just `loss`, or named terms that are series of their own.
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from trainshed.components import targets
@@ -34,6 +34,7 @@ class Criterion:
 
     def __init__(self, field: str) -> None:
         self.field = field
+        self.module: nn.Module | None = None
         self._fresh = True
 
     def terms(self, output: Any, batch: Batch) -> dict[str, Term]:

@@ -147,6 +147,7 @@ class _Composite:
     def __init__(self, config: losses.Composite, builder: _Builder) -> None:
         self._data: list[_DataTerm] = []
         self._penalties: list[tuple[losses.CompositeTerm, _Penalty]] = []
+        modules = nn.ModuleList()
         for index, term in enumerate(config.terms):
             field = f"loss.terms.{index}"
             if isinstance(term.loss, losses.Penalty):
@@ -154,6 +155,9 @@ class _Composite:
             else:
                 criterion = builder.criterion(term.loss, f"{field}.loss")
                 self._data.append(_DataTerm(term, criterion, field))
+                if criterion.module is not None:
+                    modules.append(criterion.module)
+        self.module: nn.Module | None = modules if len(modules) else None
 
     def terms(self, output: Any, batch: Batch) -> dict[str, Term]:
         terms = {each.config.name: each.term(output, batch) for each in self._data}

@@ -110,7 +110,7 @@ class PythonLoss(Returned):
                 "a callable (output, target) -> loss"
             )
         if isinstance(self._function, nn.Module):
-            self._function.to(device)
+            self.module = self._function.to(device)
         self._is_torchs = type(self._function).__module__ == nn.MSELoss.__module__
         if self._is_torchs and getattr(self._function, "reduction", None) == "sum":
             raise JobError(
