@@ -6,12 +6,21 @@ from contextlib import closing
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from alembic.operations import Operations
 from alembic.script import ScriptDirectory
 from sqlalchemy import inspect, text
 
+from tests.support.released import RELEASED, rows_of
 from trainshed_core.errors import CannotStart
 from trainshed_service.store.database import Database
-from trainshed_service.store.migrate import HEAD, VERSION_TABLE, alembic_config, upgrade
+from trainshed_service.store.migrate import (
+    HEAD,
+    VERSION_TABLE,
+    alembic_config,
+    schema_transaction,
+    upgrade,
+)
+from trainshed_service.store.store import Store
 from trainshed_service.store.tables import metadata
 
 
@@ -30,6 +39,55 @@ def test_migrations_match_the_tables(empty):
             stored = inspect(connection).get_pk_constraint(table.name)["constrained_columns"]
             assert stored == [column.name for column in table.primary_key]
         assert ScriptDirectory.from_config(alembic_config(connection)).get_current_head() == HEAD
+
+
+@pytest.mark.parametrize("release", RELEASED, ids=str)
+def test_an_upgrade_keeps_all_that_a_release_stored(release, empty):
+    release.load(empty)
+    before = rows_of(empty)
+    assert before["events"]
+    upgrade(empty)
+    for table, rows in rows_of(empty, like=before).items():
+        assert [row for row in before[table] if row not in rows] == [], table
+
+    store = Store(empty)
+    paused, finished = store.jobs.page().jobs
+    assert (paused.state, finished.state) == ("paused", "succeeded")
+    assert store.history.history(finished.id).iteration == list(range(120))
+    assert store.logs.page(finished.id).lines
+    assert store.checkpoints.of(paused.id)
+    assert store.jobs.resume(paused.id).state == "queued"
+
+
+@pytest.mark.parametrize("release", RELEASED, ids=str)
+def test_a_deleted_jobs_key_is_not_used_again_after_an_upgrade(release, empty):
+    """A rebuild of `jobs` on SQLite drops AUTOINCREMENT unless it is given as a table option."""
+    release.load(empty)
+    upgrade(empty)
+    jobs, newest_key = Store(empty).jobs, text("SELECT max(key) FROM jobs")
+    newest = jobs.page().jobs[0]
+    with empty.read() as connection:
+        key = connection.scalar(newest_key)
+    jobs.cancel(newest.id)
+    jobs.delete(newest.id)
+    jobs.create("jnew", newest.config)
+    with empty.read() as connection:
+        assert connection.scalar(newest_key) > key
+
+
+def test_a_migration_may_rebuild_a_table_that_others_refer_to(tmp_path):
+    with closing(Database(f"sqlite:///{tmp_path}/db")) as database:
+        RELEASED[0].load(database)
+        before = rows_of(database)
+        with schema_transaction(database) as connection:
+            operations = Operations(MigrationContext.configure(connection))
+            with operations.batch_alter_table("jobs", recreate="always") as batch:
+                batch.alter_column("reason", nullable=True)
+        assert rows_of(database) == before
+
+        with pytest.raises(CannotStart, match="nothing was"), schema_transaction(database) as c:
+            c.execute(text("DELETE FROM jobs"))
+        assert rows_of(database) == before
 
 
 def test_upgrades_at_the_same_time_take_turns(empty):

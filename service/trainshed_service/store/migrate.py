@@ -1,5 +1,8 @@
 """Creating and upgrading the schema."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.resources import files
 from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection, exc, inspect, text
@@ -11,8 +14,9 @@ from trainshed_service.store.database import Database
 if TYPE_CHECKING:
     from alembic.config import Config
 
-HEAD = "0001"
-"""The newest migration, spelt out so that an ordinary start need not load Alembic."""
+_SCRIPTS = files("trainshed_migrations.versions").iterdir()
+HEAD = max(script.name[:4] for script in _SCRIPTS if script.name[:4].isdigit())
+"""The newest revision, from the files' names, so that an ordinary start need not load Alembic."""
 VERSION_TABLE = "trainshed_version"
 
 _ADVISORY_KEY = int.from_bytes(b"trnshed1")
@@ -28,9 +32,7 @@ def upgrade(database: Database) -> None:
         with database.read() as connection:
             if _revision(connection) == HEAD:
                 return
-        with database.write() as connection:
-            if not database.is_sqlite:
-                connection.execute(text(f"SELECT pg_advisory_xact_lock({_ADVISORY_KEY})"))
+        with schema_transaction(database) as connection:
             _migrate(database, connection)
     except (Unavailable, DiskFull) as error:
         raise CannotStart(str(error)) from None
@@ -40,6 +42,29 @@ def upgrade(database: Database) -> None:
             f"Cannot set up {database}: {reason}. Give Trainshed a database of its own that it "
             "may write to."
         ) from None
+
+
+@contextmanager
+def schema_transaction(database: Database) -> Iterator[Connection]:
+    """A transaction in which migrations may rebuild tables. Only one runs at a time."""
+    if not database.is_sqlite:
+        with database.write() as connection:
+            connection.execute(text(f"SELECT pg_advisory_xact_lock({_ADVISORY_KEY})"))
+            yield connection
+        return
+    with database.connect() as connection, database.explaining_errors():
+        # Alembic's batch mode copies a table, drops it and renames the copy. With foreign keys on,
+        # the drop would delete every row that refers to it; the rename would trip over the view.
+        connection.exec_driver_sql("PRAGMA foreign_keys = OFF")
+        connection.exec_driver_sql("PRAGMA legacy_alter_table = ON")
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        yield connection  # Closing the connection rolls back.
+        if orphan := connection.exec_driver_sql("PRAGMA foreign_key_check").first():
+            raise CannotStart(
+                f"Upgrading {database} would leave a row of {orphan.table} without its row of "
+                f"{orphan.parent}, so nothing was changed. Restore the database from a backup."
+            )
+        connection.exec_driver_sql("COMMIT")
 
 
 def alembic_config(connection: Connection) -> "Config":
