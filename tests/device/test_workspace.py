@@ -2,8 +2,8 @@ import hashlib
 
 import pytest
 
-from trainshed.device.launch import Damaged, Input
 from trainshed.device.workspace import Workspace, tidy
+from trainshed_core.launch import Damaged, Input
 from trainshed_core.protocol import FileInfo
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from msgspec import msgpack
 
-from trainshed.device.frames import frame, read_frame
-from trainshed.device.lifeline import hang_on
+from trainshed_core.frames import frame, read_frame
+from trainshed_core.lifeline import die_with_parent
 from trainshed_service.errors import RayLost
 from trainshed_service.scheduler import connection
 from trainshed_service.scheduler.messages import Configure, Ended
@@ -18,7 +18,7 @@ from trainshed_service.settings import LOG_FORMAT, Settings
 
 
 def main(link_fd: int, lifeline: int) -> None:
-    hang_on(lifeline)
+    die_with_parent(lifeline)
     logging.basicConfig(format=LOG_FORMAT)
     logging.getLogger("trainshed_service").setLevel(logging.INFO)
     link = socket.socket(fileno=link_fd)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
 
-from trainshed.device.environment import REAL_HOME
 from trainshed_core.home import stored_token
+from trainshed_core.launch import REAL_HOME
 from trainshed_service.errors import RayLost
 from trainshed_service.scheduler import ray_settings
 from trainshed_service.scheduler.node import start_node

@@ -1,7 +1,7 @@
 """Starts an attempt's ranks on their devices."""
 
-from trainshed.device.launch import DeviceInfo, Folders, Launch
 from trainshed_core.config.uploads import replace_uploads
+from trainshed_core.launch import DeviceInfo, Folders, Launch
 from trainshed_core.protocol import AttemptSpec, Rendezvous
 from trainshed_service.scheduler.context import together
 from trainshed_service.scheduler.inputs import Start

@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 
 from msgspec import structs
 
-from trainshed.device.launch import Damaged, Folders, Input
 from trainshed_core.errors import JobError
+from trainshed_core.launch import Damaged, Folders, Input
 from trainshed_core.protocol import FileInfo, ScaleChange
 from trainshed_core.storage import CHUNK_BYTES, Storage
 from trainshed_service import layout

@@ -9,7 +9,7 @@ from contextlib import suppress
 import ray
 from msgspec import msgpack
 
-from trainshed.device.frames import frame, next_frame
+from trainshed_core.frames import frame, next_frame
 from trainshed_core.storage import Storage
 from trainshed_service import layout
 from trainshed_service.errors import DiskFull, Unavailable

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from trainshed.device.lifeline import hang_on
-from trainshed.device.workspace import node_folder
 from trainshed_core.home import stored_token
+from trainshed_core.launch import node_folder
+from trainshed_core.lifeline import die_with_parent
 from trainshed_service.errors import RayLost
 from trainshed_service.scheduler import ray_settings
 from trainshed_service.settings import Settings
@@ -102,7 +102,7 @@ def _run_once(options: list[str], environment: dict[str, str], up: str) -> None:
     theirs, lifeline = os.pipe()
     process = None
     try:
-        process = start_node(options, environment, partial(hang_on, theirs), (theirs,))
+        process = start_node(options, environment, partial(die_with_parent, theirs), (theirs,))
         print(up, flush=True)
         process.wait()
     finally:

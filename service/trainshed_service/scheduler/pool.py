@@ -14,7 +14,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from trainshed.device.actor import DeviceActor
-from trainshed.device.launch import DeviceInfo
+from trainshed_core.launch import DeviceInfo
 from trainshed_service.scheduler.nodes import Machine
 from trainshed_service.scheduler.policy import Placement, Room, Shape
 

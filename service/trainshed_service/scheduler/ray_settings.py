@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from trainshed.device.environment import REAL_HOME
+from trainshed_core.launch import REAL_HOME
 
 IDLE_TIMERS = (
     "RAY_raylet_report_resources_period_milliseconds",

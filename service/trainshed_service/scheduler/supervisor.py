@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 from msgspec import msgpack
 
-from trainshed.device.frames import frame, next_frame
+from trainshed_core.frames import frame, next_frame
 from trainshed_core.schemas.cluster import Cluster
 from trainshed_service.backend import Changes
 from trainshed_service.scheduler.messages import (

@@ -11,10 +11,10 @@ from typing import TypeVar
 import ray
 from msgspec import structs
 
-from trainshed.device.environment import REAL_HOME, interface_variables, read_secrets
-from trainshed.device.launch import DeviceInfo, Input, Launch
+from trainshed.device.environment import interface_variables, read_secrets
 from trainshed.device.process import ForkServer, RankProcess
-from trainshed.device.workspace import Workspace, node_folder, tidy
+from trainshed.device.workspace import Workspace, tidy
+from trainshed_core.launch import REAL_HOME, DeviceInfo, Input, Launch, node_folder
 from trainshed_core.protocol import Command, FileInfo, Message, Rendezvous
 from trainshed_core.storage import CHUNK_BYTES, Storage
 

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from msgspec import msgpack, structs
 
-from trainshed.device.frames import frame, read_frame
-from trainshed.device.launch import Launch
-from trainshed.device.lifeline import hang_on
 from trainshed.training.attempt import run_attempt
+from trainshed_core.frames import frame, read_frame
+from trainshed_core.launch import Launch
+from trainshed_core.lifeline import die_with_parent
 from trainshed_core.protocol import Command, Message
 
 NICENESS = 10
@@ -56,7 +56,7 @@ def _give_way() -> None:
 
 
 def run_child(lifeline: int, output: int, link_fd: int, listen_fd: int | None = None) -> None:
-    hang_on(lifeline)
+    die_with_parent(lifeline)
     streams = []
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)

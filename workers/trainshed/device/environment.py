@@ -9,9 +9,6 @@ import psutil
 
 from trainshed_core.errors import JobError
 
-REAL_HOME = "TRAINSHED_REAL_HOME"
-"""Holds the user's HOME while Ray runs with a private one."""
-
 _OURS = re.compile(r"TRAINSHED_|RAY_")
 _SECRET_NAME = re.compile(
     r"^PG[A-Z]+$|(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|KEY|APIKEY|DSN)(_|$)",

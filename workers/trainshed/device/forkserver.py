@@ -11,11 +11,11 @@ import socket
 import sys
 import traceback
 
-from trainshed.device.lifeline import hang_on
+from trainshed_core.lifeline import die_with_parent
 
 
 def main(control_fd: int, lifeline: int) -> None:
-    hang_on(lifeline)
+    die_with_parent(lifeline)
     gc.disable()  # Imports make next to no garbage, and looking for it takes a fifth of their time.
     from trainshed.device.child import run_child
     from trainshed.training.preload import preload

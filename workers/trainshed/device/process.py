@@ -15,13 +15,13 @@ import psutil
 from msgspec import msgpack, structs
 
 from trainshed.device.environment import harmless_variables
-from trainshed.device.frames import frame, next_frame
-from trainshed.device.launch import Launch
 from trainshed.device.outbox import Outbox
 from trainshed.device.output import Output
 from trainshed_core.at import At
 from trainshed_core.errors import JobError
 from trainshed_core.events import LogBatch
+from trainshed_core.frames import frame, next_frame
+from trainshed_core.launch import Launch
 from trainshed_core.protocol import Command, Failed, Message, Outcome, Progress
 
 STOPPED_SECONDS = 3

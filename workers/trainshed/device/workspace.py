@@ -14,17 +14,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from trainshed.device.launch import Damaged, Folders, Input
 from trainshed_core.errors import JobError
+from trainshed_core.launch import Damaged, Folders, Input
 from trainshed_core.protocol import FileInfo
 from trainshed_core.storage import CHUNK_BYTES, Storage, link_or_copy
 
 DEFAULT_CACHE_BYTES = 20 * 2**30
 MAX_ARTIFACTS = 10_000
-
-
-def node_folder() -> Path:
-    return Path(os.environ.get("TRAINSHED_NODE_DIR") or Path.home() / ".cache" / "trainshed")
 
 
 class Workspace:

@@ -1,8 +1,14 @@
 """What the scheduler and a device's actor tell each other."""
 
+import os
+from pathlib import Path
+
 from msgspec import Struct
 
 from trainshed_core.protocol import AttemptSpec, Command, FileInfo
+
+REAL_HOME = "TRAINSHED_REAL_HOME"
+"""Holds the user's HOME while Ray runs with a private one."""
 
 
 class DeviceInfo(Struct, frozen=True):
@@ -37,6 +43,10 @@ class Launch(Struct, frozen=True):
 
 class Damaged(Exception):
     """A stored file is missing, or is not what was stored."""
+
+
+def node_folder() -> Path:
+    return Path(os.environ.get("TRAINSHED_NODE_DIR") or Path.home() / ".cache" / "trainshed")
 
 
 class Folders:

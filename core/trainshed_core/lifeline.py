@@ -1,12 +1,14 @@
 """Ties a process, and all that it starts, to the life of whoever holds the other end of a pipe."""
 
-import fcntl
+import ctypes
 import os
 import select
 import signal
 
+_F_SETFL, _F_SETOWN, _F_SETSIG = 4, 8, 10
 
-def hang_on(pipe: int) -> None:
+
+def die_with_parent(pipe: int) -> None:
     """Lead a new session whose processes Linux kills as soon as `pipe` loses its writer.
 
     Unlike a parent-death signal, that reaches grandchildren; unlike a watching thread, it works
@@ -14,9 +16,12 @@ def hang_on(pipe: int) -> None:
     """
     if os.getsid(0) != os.getpid():
         os.setsid()
-    fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
+    # Through libc, since this package must import on systems that have no `fcntl` module.
+    fcntl = ctypes.CDLL(None, use_errno=True).fcntl
+    settings = {_F_SETOWN: -os.getpid(), _F_SETSIG: signal.SIGKILL, _F_SETFL: os.O_ASYNC}
+    for command, value in settings.items():
+        if fcntl(pipe, command, value) < 0:
+            raise OSError(ctypes.get_errno(), "cannot tie this process to its parent")
     watcher = select.poll()
     watcher.register(pipe)
     if watcher.poll(0):  # The writer went before we were listening.
