@@ -12,7 +12,7 @@ from trainshed_core.schemas.jobs import State
 from trainshed_service import layout
 from trainshed_service.errors import DiskFull, NotFound, Superseded
 from trainshed_service.scheduler import endings
-from trainshed_service.scheduler.context import Context, patiently, together
+from trainshed_service.scheduler.context import SchedulerContext, retry_db, together
 from trainshed_service.scheduler.gang import hosts_of, start_ranks
 from trainshed_service.scheduler.inputs import prepare
 from trainshed_service.scheduler.outputs import Collector
@@ -32,7 +32,7 @@ _LOST = "a device's actor or node died, or stopped answering"
 class Attempt:
     def __init__(
         self,
-        context: Context,
+        context: SchedulerContext,
         claim: Claim,
         devices: list[Device],
         where: str,
@@ -50,7 +50,7 @@ class Attempt:
             for rank, device in enumerate(devices)
         ]
         self._work = asyncio.create_task(self._run())
-        self.task = asyncio.create_task(self._see_through())
+        self.task = asyncio.create_task(self._supervise())
         self.task.add_done_callback(lambda _: wake())
 
     @property
@@ -80,7 +80,7 @@ class Attempt:
     def command(self, command: Command) -> None:
         self.devices[0].actor.command.remote(command)
 
-    async def _see_through(self) -> None:
+    async def _supervise(self) -> None:
         await asyncio.wait([self._work])
         ending = self._ending()
         self.leaving = self.leaving or ending.reason
@@ -109,14 +109,14 @@ class Attempt:
         while True:
             try:
                 end = context.store.attempts.end
-                stored = await patiently(end, job_id, self.claim.attempt, ending)
+                stored = await retry_db(end, job_id, self.claim.attempt, ending)
                 logger.info("job %s is %s: %r", job_id, stored.state, stored.reason)
                 break
             except DiskFull:
                 await asyncio.sleep(1)
             except Superseded:
                 try:
-                    await patiently(context.store.jobs.get, job_id)
+                    await retry_db(context.store.jobs.get, job_id)
                 except NotFound:  # Deleted, perhaps while we were still storing its files.
                     with suppress(Exception):
                         await asyncio.to_thread(context.storage.remove, layout.job(job_id))

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Context:
+class SchedulerContext:
     store: Store
     storage: Storage
     changed: Callable[[str], None]
@@ -33,7 +33,7 @@ class Context:
         return self.watched.get(job_id, 0) > time.monotonic()
 
 
-async def patiently(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+async def retry_db(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Make a blocking call to the store, again and again while the database is away."""
     warned = False
     while True:

@@ -11,7 +11,7 @@ from trainshed_core.launch import Damaged, Folders, Input
 from trainshed_core.protocol import FileInfo, ScaleChange
 from trainshed_core.storage import CHUNK_BYTES, Storage
 from trainshed_service import layout
-from trainshed_service.scheduler.context import Context, patiently, together
+from trainshed_service.scheduler.context import SchedulerContext, retry_db, together
 from trainshed_service.scheduler.pool import Device
 from trainshed_service.store.attempts import Claim
 from trainshed_service.store.checkpoints import StoredCheckpoint
@@ -26,10 +26,10 @@ class Start:
     scale_changes: list[ScaleChange]
 
 
-async def prepare(context: Context, claim: Claim, hosts: list[Device]) -> Start:
+async def prepare(context: SchedulerContext, claim: Claim, hosts: list[Device]) -> Start:
     """`hosts` are one device on each of the attempt's nodes."""
     store, job_id = context.store, claim.job_id
-    uploads, init, artifacts, kept, changes = await patiently(
+    uploads, init, artifacts, kept, changes = await retry_db(
         lambda: (
             store.uploads.of(claim.config),
             store.files.of(job_id, "init") if claim.config["init_from"] else [],
@@ -55,7 +55,7 @@ async def prepare(context: Context, claim: Claim, hosts: list[Device]) -> Start:
 
 
 async def _restore(
-    context: Context, claim: Claim, hosts: list[Device], kept: list[StoredCheckpoint]
+    context: SchedulerContext, claim: Claim, hosts: list[Device], kept: list[StoredCheckpoint]
 ) -> StoredCheckpoint | None:
     """Go back to the newest checkpoint that is whole, and supersede the events after it."""
     store, job_id = context.store, claim.job_id
@@ -73,7 +73,7 @@ async def _restore(
             break
         except Damaged as error:
             why = _cause(error)
-            await patiently(store.checkpoints.drop_damaged, job_id, claim.attempt, kept.pop(), why)
+            await retry_db(store.checkpoints.drop_damaged, job_id, claim.attempt, kept.pop(), why)
             await together(*(host.actor.discard.remote(Folders.RESUME) for host in hosts))
     newest = kept[-1] if kept else None
 
@@ -86,13 +86,13 @@ async def _restore(
         for name in set(present) - whole:
             context.storage.remove(f"{folder}/{name}")
 
-    await patiently(rewind)
+    await retry_db(rewind)
     context.changed(job_id)
     return newest
 
 
 async def _put_back(
-    context: Context, claim: Claim, hosts: list[Device], artifacts: list[FileInfo]
+    context: SchedulerContext, claim: Claim, hosts: list[Device], artifacts: list[FileInfo]
 ) -> None:
     """A job goes on without an artifact that is lost, as after a restore from a live backup."""
     inputs = [
@@ -104,7 +104,7 @@ async def _put_back(
     except Damaged as error:
         if len(artifacts) == 1:
             reason = f"going on without an artifact: {_cause(error)}"
-            await patiently(context.store.attempts.lose_artifact, claim, artifacts[0].name, reason)
+            await retry_db(context.store.attempts.lose_artifact, claim, artifacts[0].name, reason)
             return
         for artifact in artifacts:
             await _put_back(context, claim, hosts, [artifact])

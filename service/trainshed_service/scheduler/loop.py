@@ -13,7 +13,7 @@ from trainshed_core.frames import frame, next_frame
 from trainshed_core.storage import Storage
 from trainshed_service import layout
 from trainshed_service.errors import DiskFull, Unavailable
-from trainshed_service.scheduler.context import Context
+from trainshed_service.scheduler.context import SchedulerContext
 from trainshed_service.scheduler.messages import Changed, Seen, Stop, ToScheduler, Watch
 from trainshed_service.scheduler.nodes import Nodes
 from trainshed_service.scheduler.pool import ActorSetup, Pool
@@ -32,10 +32,10 @@ STOPPED = "the service was stopped"
 
 async def run_scheduler(settings: Settings, link: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=link)
-    await Loop(settings, reader, writer).run()
+    await SchedulerLoop(settings, reader, writer).run()
 
 
-class Loop:
+class SchedulerLoop:
     def __init__(
         self, settings: Settings, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
@@ -46,7 +46,7 @@ class Loop:
         self._seen = ""
         wake = self._woken.set
         storage = Storage(settings.storage)
-        context = Context(
+        context = SchedulerContext(
             Store(Database(settings.database)),
             storage,
             lambda job_id: writer.write(frame(Changed(job_id))),

@@ -9,7 +9,7 @@ from trainshed_core.protocol import CheckpointPart
 from trainshed_core.storage import CHUNK_BYTES
 from trainshed_service import layout
 from trainshed_service.housekeeping import empty_trash
-from trainshed_service.scheduler.context import Context, patiently, together
+from trainshed_service.scheduler.context import SchedulerContext, retry_db, together
 from trainshed_service.scheduler.pool import Device
 from trainshed_service.store import clock
 from trainshed_service.store.attempts import Claim
@@ -18,7 +18,7 @@ from trainshed_service.store.checkpoints import StoredCheckpoint
 
 class Collector:
     def __init__(
-        self, context: Context, claim: Claim, devices: list[Device], hosts: list[Device]
+        self, context: SchedulerContext, claim: Claim, devices: list[Device], hosts: list[Device]
     ) -> None:
         self._context = context
         self._claim = claim
@@ -50,7 +50,7 @@ class Collector:
                 moves = {copy: layout.artifact(claim.job_id, file.sha256) for file, copy in changed}
                 await self._fetch(host, moves)
                 files = [file for file, _ in changed]
-                stale = await patiently(
+                stale = await retry_db(
                     store.files.put_artifacts, claim.job_id, claim.attempt, files
                 )
                 for sha256 in stale:
@@ -81,7 +81,7 @@ class Collector:
                 await self._fetch(device, moves)
             # First, so that a job resumed from this checkpoint finds all that it had written.
             await self.store_artifacts()
-            await patiently(
+            await retry_db(
                 context.store.checkpoints.add,
                 *(claim.job_id, checkpoint, rules["keep_last"], rules["keep_every"]),
             )
@@ -90,7 +90,7 @@ class Collector:
             raise
         del context.setbacks[claim.job_id]
         context.changed(claim.job_id)
-        await patiently(empty_trash, context.store, context.storage)
+        await retry_db(empty_trash, context.store, context.storage)
 
     async def _fetch(self, device: Device, moves: dict[str, str]) -> None:
         if device.info and device.info.reaches_storage:

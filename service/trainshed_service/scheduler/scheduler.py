@@ -12,7 +12,7 @@ from trainshed_core.schemas.jobs import ACTIVE, State
 from trainshed_service.errors import NotFound, Superseded
 from trainshed_service.scheduler import policy
 from trainshed_service.scheduler.attempt import Attempt
-from trainshed_service.scheduler.context import Context
+from trainshed_service.scheduler.context import SchedulerContext
 from trainshed_service.scheduler.messages import WATCH_SECONDS
 from trainshed_service.scheduler.nodes import Nodes
 from trainshed_service.scheduler.pool import Pool
@@ -22,7 +22,12 @@ from trainshed_service.store.attempts import Ending, OpenJob
 
 class Scheduler:
     def __init__(
-        self, context: Context, pool: Pool, nodes: Nodes, shared: bool, wake: Callable[[], None]
+        self,
+        context: SchedulerContext,
+        pool: Pool,
+        nodes: Nodes,
+        shared: bool,
+        wake: Callable[[], None],
     ) -> None:
         self.attempts: dict[str, Attempt] = {}
         self._context = context

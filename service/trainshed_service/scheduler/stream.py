@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from trainshed_core.events import EventBatch, LogBatch
 from trainshed_core.protocol import CheckpointPart, Failed, Message, Outcome, Progress, ScaleChange
-from trainshed_service.scheduler.context import Context, patiently
+from trainshed_service.scheduler.context import SchedulerContext, retry_db
 from trainshed_service.scheduler.pool import Device
 from trainshed_service.store.attempts import Claim
 
@@ -33,7 +33,7 @@ class Pace:
 class RankStream:
     def __init__(
         self,
-        context: Context,
+        context: SchedulerContext,
         claim: Claim,
         device: Device,
         rank: int,
@@ -70,7 +70,7 @@ class RankStream:
             report = self._rank == 0 and self.progress is not self._reported
             report &= outcome is not None or time.monotonic() >= self._next_report
             if report or any(not isinstance(m, Progress | Outcome) for m in messages):
-                await patiently(self._store, messages, report)
+                await retry_db(self._store, messages, report)
                 self._context.changed(self._claim.job_id)
             for message in messages:
                 if isinstance(message, CheckpointPart):
