@@ -10,7 +10,7 @@ from tests.support.api import serve_api, until
 from tests.support.events import Logged
 from trainshed_core.at import Operation
 from trainshed_core.schemas.jobs import State
-from trainshed_service.store import events
+from trainshed_service.store.events import store as events
 
 
 def test_events_are_filtered_and_paged(each_api):

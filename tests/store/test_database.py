@@ -7,8 +7,10 @@ from sqlalchemy import exc, text
 from tests.support.events import Logged, LoggingJob
 from trainshed_core.errors import CannotStart
 from trainshed_service.errors import DiskFull, Unavailable
-from trainshed_service.store import ingest
 from trainshed_service.store.database import Database
+from trainshed_service.store.events import ingest
+from trainshed_service.store.events.history import latest_values
+from trainshed_service.store.events.planner import IndexedDatabase
 from trainshed_service.store.migrate import upgrade
 
 COUNT = text("SELECT count(*) FROM numbers")
@@ -110,3 +112,16 @@ def test_postgresql_may_go_away_and_come_back(postgres, monkeypatch):
             postgres.start()
         job.log([Logged(0)])
         assert len(job.all_events()) == 1
+
+
+def test_the_event_stores_planner_settings_reach_no_other_query(postgres):
+    show = text("SHOW enable_seqscan")
+    with closing(Database(postgres.create_database())) as database:
+        upgrade(database)
+        job = LoggingJob(database)
+        with IndexedDatabase(database).read() as connection:
+            assert connection.scalar(show) == "off"
+        with database.read() as connection:
+            assert connection.scalar(show) == "on"
+            latest_values(connection, [job.key])
+            assert connection.scalar(show) == "on"

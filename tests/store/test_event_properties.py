@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support.events import Logged, LoggingJob, Poller, mean
 from trainshed_core.at import Operation
-from trainshed_service.store import ingest
+from trainshed_service.store.events import ingest
 
 RANDOM_RUNS = settings(
     max_examples=25,

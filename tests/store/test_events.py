@@ -12,8 +12,9 @@ from trainshed_core.at import Frame, Operation
 from trainshed_core.events import LogBatch
 from trainshed_core.schemas.events import EventPage
 from trainshed_service.errors import Conflict, Invalid, NotFound, Superseded, TooLarge
-from trainshed_service.store import events, ingest
 from trainshed_service.store.database import Database
+from trainshed_service.store.events import ingest
+from trainshed_service.store.events import store as events
 from trainshed_service.store.logs import LogStore
 from trainshed_service.store.migrate import upgrade
 from trainshed_service.store.tables import metadata

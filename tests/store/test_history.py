@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.events import Logged, LoggingJob, pack_losses
 from trainshed_core.at import Operation
-from trainshed_service.store import rollups
-from trainshed_service.store.history import latest_values
+from trainshed_service.store.events import rollups
+from trainshed_service.store.events.history import latest_values
 
 TRAINING, VALIDATION = Operation.TRAINING, Operation.TRAINING_VALIDATION
 

@@ -15,8 +15,8 @@ from sqlalchemy import delete, insert, update
 from trainshed_core.at import Frame, Operation
 from trainshed_core.events import EVENT_ROW, EventBatch
 from trainshed_service.store.database import Database
-from trainshed_service.store.events import EventStore
-from trainshed_service.store.history import HistoryStore, latest_values
+from trainshed_service.store.events.history import HistoryStore, latest_values
+from trainshed_service.store.events.store import EventStore
 from trainshed_service.store.migrate import upgrade
 from trainshed_service.store.tables.jobs import jobs
 

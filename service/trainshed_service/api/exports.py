@@ -8,7 +8,7 @@ from fastapi import Response
 
 from trainshed_core.schemas.history import History, HistoryRow
 from trainshed_service.api.replies import download
-from trainshed_service.store.event_formats import export_schema
+from trainshed_service.store.events.formats import export_schema
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -31,13 +31,6 @@ _SQLITE_SETUP = (
     "PRAGMA secure_delete = FAST",
 )
 _POSTGRESQL_SETUP = (
-    # Every query here follows an index. The tables of events grow faster than their statistics,
-    # which would otherwise leave the planner reading a whole table that it believes to be small.
-    "SET enable_seqscan = off",
-    "SET enable_bitmapscan = off",
-    "SET enable_hashjoin = off",
-    "SET enable_mergejoin = off",
-    "SET jit = off",
     # So that the locks of a service whose machine vanished are freed within a minute.
     "SET tcp_keepalives_idle = 20",
     "SET tcp_keepalives_interval = 5",

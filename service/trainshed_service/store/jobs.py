@@ -14,8 +14,8 @@ from trainshed_service import layout
 from trainshed_service.errors import Conflict, Invalid
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
+from trainshed_service.store.events.history import latest_values
 from trainshed_service.store.files import discard, put_files
-from trainshed_service.store.history import latest_values
 from trainshed_service.store.ownership import JobRow, job_row
 from trainshed_service.store.states import change, move
 from trainshed_service.store.tables.jobs import job_labels, jobs, scale_changes

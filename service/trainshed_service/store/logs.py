@@ -10,6 +10,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, insert, select
 from trainshed_core.events import LogBatch
 from trainshed_service.store.bulk import Query, upsert
 from trainshed_service.store.database import Database
+from trainshed_service.store.events.planner import IndexedDatabase
 from trainshed_service.store.ownership import hold_attempt, job_key
 from trainshed_service.store.tables.events import log_counts, logs
 from trainshed_service.store.values import (
@@ -68,7 +69,7 @@ class Page(msgspec.Struct):
 
 class LogStore:
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self._database = IndexedDatabase(database)
 
     def append(self, job_id: str, attempt: int, rank: int, batches: Sequence[LogBatch]) -> None:
         """Store the lines of `batches` that are new. Raises `Superseded` for a lost attempt."""

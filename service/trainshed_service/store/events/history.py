@@ -9,21 +9,23 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+from msgspec.structs import astuple
 from sqlalchemy import Connection, and_, bindparam, func, or_, select
 
 from trainshed_core.at import Operation
 from trainshed_core.schemas.history import Epoch, Epochs, History, Series, SeriesList
-from trainshed_service.store import buckets
-from trainshed_service.store.buckets import BUCKET, Records
 from trainshed_service.store.bulk import fetch_tuples
 from trainshed_service.store.database import Database
+from trainshed_service.store.events import buckets
+from trainshed_service.store.events.buckets import BUCKET, Records
+from trainshed_service.store.events.planner import IndexedDatabase, index_scans
+from trainshed_service.store.events.rollups import WIDTHS, Curves, Span
 from trainshed_service.store.ownership import job_key
-from trainshed_service.store.rollups import WIDTHS, Curves, Span
 from trainshed_service.store.tables.events import events, tracks
 from trainshed_service.store.values import storable, timestamps
 
-_KEPT_READINGS = 32
-_KEPT_BUCKETS = 16_384  # in one reading
+_CACHED_LEVELS = 32
+_CACHED_BUCKETS = 16_384  # in one level
 
 _VISIBLE = and_(events.c.track == tracks.c.id, events.c.number < tracks.c.cut)
 _MEASURES = events.c.iteration, tracks.c.rank, events.c.value, events.c.weight
@@ -63,8 +65,8 @@ _SERIES = select(
 ).where(tracks.c.job == bindparam("job"), tracks.c.events > 0)
 
 
-class _Reading:
-    """One level of a curve as it stands, read once for all who draw it at whatever width."""
+class _CachedLevel:
+    """The buckets of one level of a curve. Concurrent requests share one read of them."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -73,15 +75,15 @@ class _Reading:
     def get(self, read: Callable[[], Records]) -> Records:
         with self._lock:
             parts = read() if self._parts is None else self._parts
-            if len(parts) <= _KEPT_BUCKETS:
+            if len(parts) <= _CACHED_BUCKETS:
                 self._parts = parts
             return parts
 
 
 class HistoryStore:
     def __init__(self, database: Database) -> None:
-        self._database = database
-        self._reading = lru_cache(_KEPT_READINGS)(lambda *_key: _Reading())
+        self._database = IndexedDatabase(database)
+        self._cached = lru_cache(_CACHED_LEVELS)(lambda *_key: _CachedLevel())
 
     def history(
         self,
@@ -151,8 +153,8 @@ class HistoryStore:
         """The width of a point, and the points."""
         width, level = _choose_width(span, points)
         # Whatever changes a curve changes the row of one of its tracks.
-        reading = self._reading(job_id, tuple(map(tuple, curves.tracks)), rank, span, level)
-        parts = reading.get(lambda: curves.read(rank, span, level))
+        cached = self._cached(job_id, tuple(map(astuple, curves.tracks)), rank, span, level)
+        parts = cached.get(lambda: curves.read(rank, span, level))
         if parts["count"].sum() <= points:
             return 1, parts if level < 0 else curves.read_iterations(rank, span)
         if points == 1:
@@ -165,7 +167,8 @@ def latest_values(
 ) -> dict[int, dict[Operation, dict[str, float]]]:
     """The last point of each curve of these jobs. A job without events has an empty entry."""
     latest: dict[int, dict[Operation, dict[str, float]]] = {key: {} for key in keys}
-    rows = fetch_tuples(connection, _LATEST, {"jobs": list(keys)})
+    with index_scans(connection):
+        rows = fetch_tuples(connection, _LATEST, {"jobs": list(keys)})
     for (key, operation, name), value in _newest(rows):
         latest[key].setdefault(Operation(operation), {})[name] = value
     return latest

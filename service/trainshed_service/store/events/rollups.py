@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from sqlalchemy import (
     Connection,
     Executable,
-    Row,
     bindparam,
     delete,
     insert,
@@ -26,9 +25,10 @@ from sqlalchemy import (
     union_all,
 )
 
-from trainshed_service.store import buckets
-from trainshed_service.store.buckets import BUCKET, POINT, Records
 from trainshed_service.store.bulk import fetch_records, fetch_tuples, upsert
+from trainshed_service.store.events import buckets
+from trainshed_service.store.events.buckets import BUCKET, POINT, Records
+from trainshed_service.store.events.state import TRACKS, Track, load_tracks
 from trainshed_service.store.tables.events import events, rollups, tracks
 
 WIDTHS = (8, 128, 2048, 32_768, 524_288)
@@ -39,12 +39,12 @@ Span = tuple[int, int]
 
 _PAGE_BUCKETS = 256  # in one row; a multiple of 16, so that a bucket's parts share a row
 _LEVEL_PAGES = 2**56  # each level's page numbers start at a multiple of this
-_WHOLE_JOB = -1
+_WHOLE_JOB = -1  # the `rank` of the curve over all ranks
 _STATEMENT_PIECES = 16  # SQLite limits the terms of a UNION
 
 _SERIES = ("job", "name", "operation")
 _OF_SERIES = [tracks.c[column] == bindparam(column) for column in _SERIES]
-_TRACKS = select(tracks).where(*_OF_SERIES)
+_TRACKS = TRACKS.where(*_OF_SERIES[1:])
 _POINTS = (
     select(events.c.iteration, tracks.c.rank, events.c.time, events.c.value, events.c.weight)
     .join_from(tracks, events, events.c.track == tracks.c.id)
@@ -69,12 +69,12 @@ class Curves:
     connection: Connection
     series: dict[str, Any]
     """Its `job`, `name` and `operation`."""
-    tracks: Sequence[Row[Any]]
+    tracks: Sequence[Track]
 
     @classmethod
     def load(cls, connection: Connection, key: int, name: str, operation: str) -> "Curves":
         series = {"job": key, "name": name, "operation": operation}
-        return cls(connection, series, connection.execute(_TRACKS, series).all())
+        return cls(connection, series, load_tracks(connection, _TRACKS, series))
 
     @property
     def ranks(self) -> set[int]:
@@ -83,7 +83,11 @@ class Curves:
     @property
     def pending(self) -> list[tuple[int, Span]]:
         """For which ranks and iterations the rollups are not up to date."""
-        return [(t.rank, (t.min_iteration, t.max_iteration + 1)) for t in self.tracks if t.pending]
+        return [
+            (track.rank, (track.bounds.min_iteration, track.bounds.max_iteration + 1))
+            for track in self.tracks
+            if track.pending
+        ]
 
     def read_iterations(self, rank: int | None, span: Span) -> Records:
         """A bucket for each iteration, from the events."""
@@ -105,7 +109,11 @@ class Curves:
         return buckets.join(parts, BUCKET)
 
     def add_rank(self, rank: int) -> None:
-        """Call it before adding a track: a lone rank's curve was the job's, and needs a copy."""
+        """Call it before adding a track for `rank`.
+
+        While one rank logs a series, the job's curve serves as that rank's too. With a second
+        rank they differ, so the first gets a copy.
+        """
         if len(self.ranks) == 1 and rank not in self.ranks:
             [lone] = self.ranks
             columns = [literal(lone) if c.name == "rank" else c for c in rollups.c]
@@ -113,7 +121,10 @@ class Curves:
             self.connection.execute(insert(rollups).from_select(list(rollups.c), copy))
 
     def refresh(self, changes: Sequence[tuple[int, Span]], unstored: Records | None = None) -> None:
-        """Work out afresh where these ranks' events changed, with those about to be stored."""
+        """Recompute the rollups of each rank and span in `changes`, and the job's there too.
+
+        `unstored` are the points of events that the caller has yet to insert.
+        """
         ranks = {rank for rank, _ in changes} if len(self.ranks) > 1 else set()
         for span in _align(span for _, span in changes):
             points = self._points(None, span)
@@ -144,7 +155,7 @@ class Curves:
         return found
 
     def _replace(self, curve: int, span: Span, points: Records) -> None:
-        """Make `points` the whole of a curve within `span`, at every level."""
+        """Replace a curve's buckets within `span` by those of `points`, at every level."""
         changed: list[tuple[int, bytes]] = []
         emptied: list[int] = []
         below = buckets.by_iteration(points)

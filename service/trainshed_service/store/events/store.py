@@ -9,12 +9,14 @@ from sqlalchemy import Connection, delete, func, select, tuple_
 from trainshed_core.at import Operation
 from trainshed_core.events import EventBatch
 from trainshed_service.errors import Conflict
-from trainshed_service.store import ingest
 from trainshed_service.store.database import Database
-from trainshed_service.store.event_formats import Page, to_page, to_record_batch
+from trainshed_service.store.events import ingest
+from trainshed_service.store.events.formats import Page, to_page, to_record_batch
+from trainshed_service.store.events.planner import IndexedDatabase
+from trainshed_service.store.events.selection import Selection
+from trainshed_service.store.events.state import Sender, read_counts
+from trainshed_service.store.events.supersede import Keep, supersede
 from trainshed_service.store.ownership import hold_attempt, job_key
-from trainshed_service.store.selection import Selection
-from trainshed_service.store.supersede import Keep, supersede
 from trainshed_service.store.tables.events import events, rewinds, tracks
 from trainshed_service.store.values import bad_cursor, read_cursor, storable_filters, write_cursor
 
@@ -43,7 +45,7 @@ class _Cursor(NamedTuple):
 
 class EventStore:
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self._database = IndexedDatabase(database)
 
     def append(self, job_id: str, attempt: int, rank: int, batches: Sequence[EventBatch]) -> None:
         """Store the events of `batches` that are new, all or none.
@@ -52,7 +54,7 @@ class EventStore:
         """
         with self._database.write() as connection:
             key = hold_attempt(connection, job_id, attempt)
-            ingest.append(connection, key, attempt, rank, batches)
+            ingest.append(connection, Sender(job=key, attempt=attempt, rank=rank), batches)
 
     def rewind(self, job_id: str, attempt: int, keep: Keep | None) -> None:
         """Supersede what earlier attempts logged after a checkpoint, or without one, all of it.
@@ -67,7 +69,7 @@ class EventStore:
         """A value that changes whenever the job's events do."""
         with self._database.read() as connection:
             key = job_key(connection, job_id)
-            return write_cursor("v", key, ingest.read_counts(connection, key))
+            return write_cursor("v", key, read_counts(connection, key))
 
     def page(
         self,
@@ -86,7 +88,7 @@ class EventStore:
         )
         with self._database.read() as connection:
             key = job_key(connection, job_id)
-            stored, rewound = ingest.read_counts(connection, key)
+            stored, rewound = read_counts(connection, key)
             cursor = _Cursor(*read_cursor(after, "e", key, 4)) if after else _Cursor(0, rewound)
             if not (
                 0 <= cursor.position <= stored
@@ -113,7 +115,7 @@ class EventStore:
         epoch: int | None = None,
         attempt: int | None = None,
     ) -> Iterator["pa.RecordBatch"]:
-        """The events stored so far, in batches of `event_formats.export_schema()`.
+        """The events stored so far, in batches of `formats.export_schema()`.
 
         The call itself raises `NotFound`. No transaction stays open between batches, so the
         iterator raises `Conflict` if a restart supersedes events meanwhile.
@@ -122,14 +124,14 @@ class EventStore:
             name=name, operation=operation, rank=rank, epoch=epoch, attempt=attempt
         )
         with self._database.read() as connection:
-            stored, rewound = ingest.read_counts(connection, job_key(connection, job_id))
+            stored, rewound = read_counts(connection, job_key(connection, job_id))
 
         def batches() -> Iterator["pa.RecordBatch"]:
             position = 0
             while position < stored:
                 with self._database.read() as connection:
                     key = job_key(connection, job_id)
-                    if attempt is None and ingest.read_counts(connection, key)[1] != rewound:
+                    if attempt is None and read_counts(connection, key).rewinds != rewound:
                         raise Conflict("The job restarted during the export; export it again.")
                     rows = Selection(connection, key, filters).read(position, stored, EXPORT_EVENTS)
                 if not rows:
@@ -153,7 +155,7 @@ class EventStore:
 
 
 def _announce_rewind(connection: Connection, key: int, cursor: _Cursor, rewound: int) -> Page:
-    """One rewind that stands for all those that the caller has not heard of."""
+    """An empty page whose `rewind` merges all the rewinds since the cursor was made."""
     attempt, floor = connection.execute(
         select(func.max(rewinds.c.attempt), func.min(rewinds.c.iteration)).where(
             rewinds.c.job == key, rewinds.c.number >= cursor.rewinds

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Raw, Struct
 
-from trainshed_service.store.selection import COLUMNS
+from trainshed_service.store.events.selection import COLUMNS
 from trainshed_service.store.values import timestamps
 
 if TYPE_CHECKING:
