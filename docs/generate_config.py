@@ -121,7 +121,7 @@ class Reference:
             for key, field in self.schemas[owner]["properties"].items()
             for name in refs_in(field)
             if "type" not in self.schemas[name]["properties"]
-        } | {"IdxFiles": "idx files"}
+        } | {"IdxFiles": "idx files", "PrintedMetric": "printed metric"}
 
     def render(self) -> str:
         contents = f"Components, each chosen by its `type`: {', '.join(map(link, FAMILIES))}.\n"

@@ -58,6 +58,8 @@ class AttemptSpec(Struct, frozen=True):
     init_from: str | None = None
     """A folder with the checkpoint that the config's `init_from` names."""
     scale_changes: list[ScaleChange] = []
+    nodes: list[int] = []
+    """The index of each rank's node. Empty where all ranks are on one."""
 
 
 class Suspend(Struct, tag=True, frozen=True):
@@ -74,6 +76,8 @@ class Progress(Struct, tag=True, frozen=True):
     done: float | None
     """The share of the job that is done, from 0 to 1; None where its length is unknown."""
     total_iterations: int | None
+    suspendable: bool = True
+    """Whether the rank would answer `Suspend`. A script does once it asks for checkpoints."""
 
 
 class FileInfo(Struct, frozen=True):

@@ -12,15 +12,40 @@ if TYPE_CHECKING:
     from trainshed_core.config.job import JobConfig
 
 _ONE_OF_A_KIND = ("loss_monitor", "divergence_check", "timing")
+_KEYS_OF_A_SCRIPT = {
+    *("name", "labels", "devices", "code", "script", "checkpoints", "init_from", "environment"),
+    *("max_restarts", "stall_timeout_seconds", "priority", "notify"),
+}
 
 
 def check_agreement(config: JobConfig) -> None:
     """Raises `ValueError`. Each message names the faulty field first."""
+    if config.script:
+        _check_script(config)
+        return
     _check_evaluator_names(config)
     _check_single_listeners(config)
     if config.operation == "training":
         _check_penalties(config)
         _check_followed_metrics(config)
+
+
+def _check_script(config: JobConfig) -> None:
+    """Refuse what only the built-in loop could act on, since a script would ignore it."""
+    for key, field in type(config).model_fields.items():
+        if key not in _KEYS_OF_A_SCRIPT and getattr(config, key) != field.default:
+            raise ValueError(
+                f"`{key}` has no effect on a `script`, which has a loop of its own; "
+                f"remove it, or pass it to the script as script.args.{key}"
+            )
+    if config.init_from and config.init_from.weights_only:
+        raise ValueError(
+            "`init_from.weights_only` has no effect on a `script`, which decides what it loads "
+            "from trainshed.restored(); remove it"
+        )
+    path = config.script and config.script.path
+    if path and not path.startswith("/") and config.code is None:
+        raise ValueError(f"`code` is missing; give the folder that holds {path}, as in code: .")
 
 
 def _terms(config: JobConfig) -> list[losses.CompositeTerm]:
@@ -64,7 +89,7 @@ def _check_followed_metrics(config: JobConfig) -> None:
         followed["checkpoints.best.metric"] = config.checkpoints.best.metric
 
     data = config.data
-    validates = isinstance(data, Python) or data.validation or data.validation_fraction
+    validates = data and (isinstance(data, Python) or data.validation or data.validation_fraction)
     known = _validation_series(config)
     for field, metric in followed.items():
         if not validates:

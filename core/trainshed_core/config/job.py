@@ -1,8 +1,9 @@
 """The top level of the config."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic_core import PydanticKnownError
 
 from trainshed_core.config.agreement import check_agreement
 from trainshed_core.config.base import ONE_LINE, Count, File, Index, Section
@@ -13,6 +14,7 @@ from trainshed_core.config.listeners import ListenerConfig
 from trainshed_core.config.losses import LossConfig
 from trainshed_core.config.models import ModelConfig
 from trainshed_core.config.optimizers import OptimizerConfig
+from trainshed_core.config.script import Script
 
 Name = Annotated[str, Field(max_length=200, pattern=ONE_LINE)]
 LabelKey = Annotated[str, Field(max_length=200, pattern=r"^[^\x00-\x1f\x7f=]+$")]
@@ -126,8 +128,12 @@ class JobConfig(Section):
     devices: Devices = Devices()
     code: File | None = None
     """Your own modules: a `.py` file, or a zip or tar of a folder."""
-    model: ModelConfig
-    data: DataConfig
+    script: Script | None = None
+    """Your own training program, in place of `model` and `data`."""
+    model: ModelConfig | None = Field(default=None, validate_default=True)
+    """Required, unless the job is a `script`."""
+    data: DataConfig | None = Field(default=None, validate_default=True)
+    """Required, unless the job is a `script`."""
     epochs: Count | None = None
     """Passes over the training data. With `iterations` too, whichever ends first."""
     iterations: Count | None = None
@@ -160,20 +166,42 @@ class JobConfig(Section):
     environment: Environment = Environment()
     max_restarts: Annotated[int, Field(ge=0, le=10_000)] = 3
     """How many failures the job is restarted after."""
-    stall_timeout_seconds: Seconds = 1800
-    """How long the job may go without finishing a batch before that counts as a failure."""
+    stall_timeout_seconds: Seconds | None = 1800
+    """How long the job may go without finishing a batch before that counts as a failure. `null`,
+    the default for a `script`, is no limit."""
     priority: Priority = 0
     """Higher runs first, and takes devices from lower, which checkpoints and waits."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _a_script_may_be_silent(cls, values: Any) -> Any:
+        is_script = isinstance(values, dict) and values.get("script") is not None
+        return {"stall_timeout_seconds": None} | values if is_script else values
+
+    @field_validator("model", "data", mode="before")
+    @classmethod
+    def _only_a_script_goes_without(cls, value: Any, info: ValidationInfo) -> Any:
+        # A `script` that is not valid is absent from `info.data`.
+        is_script = info.data.get("script", "invalid") is not None
+        if is_script and value is not None:
+            raise ValueError(
+                f"a job has either `script` or `{info.field_name}`, since a script makes its own; "
+                "remove one of them"
+            )
+        if not is_script and value is None:
+            raise PydanticKnownError("missing")
+        return value
+
     @model_validator(mode="after")
     def _has_a_length(self) -> Self:
-        if self.operation == "training" and self.epochs is None and self.iterations is None:
+        is_endless = self.epochs is None and self.iterations is None
+        if self.operation == "training" and self.script is None and is_endless:
             raise ValueError("a training job needs `epochs` or `iterations`")
         return self
 
     @model_validator(mode="after")
     def _has_its_data(self) -> Self:
-        if lack := self.data.lacks(self.operation):
+        if self.data and (lack := self.data.lacks(self.operation)):
             raise ValueError(lack)
         return self
 

@@ -17,7 +17,8 @@ def posted_schema(ref_template: str) -> dict[str, Any]:
     partial_data = {"type": "object", "not": {"required": ["type"]}}
     schema["properties"]["data"] = {"anyOf": [schema["properties"]["data"], partial_data]}
     schema["anyOf"] = [
-        {"required": schema.pop("required"), "properties": {"data": {"required": ["type"]}}},
+        {"required": ["model", "data"], "properties": {"data": {"required": ["type"]}}},
+        {"required": ["script"]},
         {"required": ["init_from"], "not": {"required": ["model"]}},
     ]
     return schema

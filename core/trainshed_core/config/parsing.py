@@ -225,6 +225,8 @@ class _Reader:
 
 def _holds_text(path: Path) -> bool:
     """Whether a value here is text whatever it looks like, so that `v: 1.10` keeps its zero."""
+    if path[:-1] == ("script", "args"):
+        return isinstance(path[-1], int)
     return path in (("name",), ("init_from", "job")) or path[:-1] in (
         ("labels",),
         ("environment", "vars"),

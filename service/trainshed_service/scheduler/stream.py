@@ -77,7 +77,7 @@ class RankStream:
                     self._on_checkpoint(self._rank, message)
             if outcome:
                 return outcome
-            if quiet_seconds > stall_seconds:
+            if stall_seconds is not None and quiet_seconds > stall_seconds:
                 return Failed(
                     f"no batch was finished for {stall_seconds:g} s; "
                     "if that is to be expected, raise stall_timeout_seconds",

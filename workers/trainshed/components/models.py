@@ -21,6 +21,7 @@ _NETWORKS: dict[str, Callable[..., nn.Module]] = {"mlp": Mlp, "cnn": Cnn}
 
 def build_model(config: JobConfig, info: DataInfo) -> nn.Module:
     chosen = config.model
+    assert chosen is not None
     if isinstance(chosen, Python):
         model = call_factory(chosen, "model")
         if not isinstance(model, nn.Module):

@@ -15,6 +15,7 @@ from trainshed.data.files import LocalFile
 from trainshed.data.npy import as_tensor
 from trainshed.data.request import Request
 from trainshed.data.targets import Targets, describe, encode
+from trainshed_core.config.models import Cnn, Mlp
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +77,7 @@ def _check_shape(shape: tuple[int, ...], info: DataInfo, file: LocalFile, reques
     trained = info.input_shape
     if trained is None or not request.builtin_model:
         return
-    same = math.prod(shape) == math.prod(trained) and request.config.model.type == "mlp"
+    same = math.prod(shape) == math.prod(trained) and isinstance(request.config.model, Mlp)
     if shape != trained and not same:
         raise file.error(
             f"its rows have the shape {list(shape)}, but the training rows have {list(trained)}"
@@ -88,7 +89,7 @@ def _preparer(x: NDArray[Any], request: Request) -> Callable[[torch.Tensor], tor
         return torch.Tensor.long  # Token ids and the like.
     if x.ndim == 1:
         return lambda batch: as_floats(batch)[:, None]
-    is_image = x.ndim == 4 and (x.dtype == np.uint8 or request.config.model.type == "cnn")
+    is_image = x.ndim == 4 and (x.dtype == np.uint8 or isinstance(request.config.model, Cnn))
     if is_image and x.shape[3] in (1, 3, 4) and x.shape[1] not in (1, 3, 4):
         return lambda batch: as_floats(batch.permute(0, 3, 1, 2).contiguous())
     return as_floats

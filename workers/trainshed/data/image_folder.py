@@ -200,7 +200,7 @@ def _feed(rows: _Rows, version: object, request: Request) -> ArraySource | Datas
     shape = (len(rows), len(rows.mode), *(rows.size or ()))
     if rows.transform or not rows.size or torch.Size(shape).numel() > MAX_DECODED_BYTES:
         remedy = "set `data.size`, or have the transform return tensors of one size"
-        return DatasetSource(rows, Collator(remedy=remedy), request.config.data.workers)
+        return DatasetSource(rows, Collator(remedy=remedy), request.source.workers)
 
     def decode(start: int) -> bytes:
         indices = range(start, min(start + 16, len(rows)))

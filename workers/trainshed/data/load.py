@@ -26,7 +26,8 @@ def load_data(config: JobConfig, fitted: dict[str, Any] | None, cache_dir: Path)
     `fitted` is an earlier `Data.fitted`. With it, nothing is learnt from the training rows again,
     and an evaluation or inference job does not open them.
     """
-    load, request = _SOURCES[config.data.type], Request(config, fitted or {}, cache_dir)
+    request = Request(config, fitted or {}, cache_dir)
+    load = _SOURCES[request.source.type]
     weights_only = config.init_from is not None and config.init_from.weights_only
     if fitted and weights_only and config.operation == "training":
         return _fine_tuning(load, request)
@@ -38,7 +39,7 @@ def _fine_tuning(load: Callable[[Request], Data], request: Request) -> Data:
     had = "classification" if request.fitted.get("classes") else "regression"
     afresh = replace(request, fitted={"split_seed": request.split_seed})
     # A factory's rows cannot all be checked, and fitting them again changes none of them.
-    if request.task in ("auto", had) and request.config.data.type != "python":
+    if request.task in ("auto", had) and request.source.type != "python":
         try:
             return load(request)
         except JobError as misfit:

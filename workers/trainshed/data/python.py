@@ -40,7 +40,7 @@ def load(request: Request) -> Data:
     }
     if "train" in feeds and isinstance(feeds["train"], StreamSource):
         _check_stream(request)
-    if request.config.data.validation_fraction is not None and "validation" in feeds:
+    if request.source.validation_fraction is not None and "validation" in feeds:
         raise JobError("data.validation_fraction: the factory returns `validation`; keep only one")
     sized = {split: feed for split, feed in feeds.items() if not isinstance(feed, StreamSource)}
     split_feeds = feeds | request.with_held_out(sized)
@@ -81,7 +81,7 @@ def _call_factory(request: Request) -> Mapping[str, Any]:
 
 
 def _feed(dataset: Any, split: str, collate: Any, request: Request) -> AnySource:
-    field, workers = f"data.factory's `{split}`", request.config.data.workers
+    field, workers = f"data.factory's `{split}`", request.source.workers
     prepare = _as_float_batch if request.builtin_model else None
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, DataLoader):
@@ -127,7 +127,7 @@ def _array_source(dataset: Any) -> ArraySource | None:
 def _check_stream(request: Request) -> None:
     if request.config.operation == "training" and request.config.iterations is None:
         raise JobError("iterations: a stream has no known length, so the job needs `iterations`")
-    if request.config.data.validation_fraction is not None:
+    if request.source.validation_fraction is not None:
         raise JobError(
             "data.validation_fraction: a stream cannot be split; have the factory return "
             "`validation` too"

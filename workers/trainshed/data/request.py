@@ -11,6 +11,8 @@ from trainshed.data.base import BatchSource, Data, DataInfo
 from trainshed.data.files import LocalFile, locate
 from trainshed.data.predictions import Predictions
 from trainshed.data.splitting import permutation
+from trainshed_core.config.base import Python
+from trainshed_core.config.data import DataConfig
 from trainshed_core.config.job import JobConfig
 from trainshed_core.config.losses import Composite, Penalty, main_loss
 from trainshed_core.errors import JobError
@@ -39,9 +41,14 @@ class Request:
     cache_dir: Path
 
     @property
+    def source(self) -> DataConfig:
+        assert self.config.data is not None
+        return self.config.data
+
+    @property
     def splits(self) -> list[str]:
         """Which of `train`, `validation` and `predict` must be read. The others need not exist."""
-        data, operation = self.config.data, self.config.operation
+        data, operation = self.source, self.config.operation
         if operation == "training" or (operation == "evaluation" and data.validation is None):
             return ["train", "validation"]
         wanted = "validation" if operation == "evaluation" else "predict"
@@ -58,7 +65,7 @@ class Request:
 
     @property
     def builtin_model(self) -> bool:
-        return self.config.model.type != "python"
+        return not isinstance(self.config.model, Python)
 
     @property
     def loss(self) -> str | None:
@@ -101,7 +108,7 @@ class Request:
 
     def hold_out(self, rows: int) -> tuple[torch.Tensor, torch.Tensor] | None:
         """The training rows and the validation rows, each in file order, if a share is held out."""
-        if (fraction := self.config.data.validation_fraction) is None:
+        if (fraction := self.source.validation_fraction) is None:
             return None
         if rows < 2:
             raise JobError("data.validation_fraction: one row cannot be split; give more rows")

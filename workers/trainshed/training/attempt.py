@@ -1,5 +1,6 @@
 """One rank's attempt, from its spec to its outcome."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 
@@ -81,7 +82,7 @@ class _Attempt:
         spec, config = self._spec, self._config
         if self._origin.position.finished:
             return finished(self._origin.position)
-        group = join(spec, config.stall_timeout_seconds)
+        group = join(spec, config.stall_timeout_seconds or math.inf)
         tune_process(config, group.device)
         Path(spec.artifact_dir).mkdir(parents=True, exist_ok=True)
         if config.code is not None:

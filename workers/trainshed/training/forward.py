@@ -97,7 +97,7 @@ def layout_for(config: JobConfig, group: Group, *, training: bool) -> BatchingSp
         config.micro_batch_size,
         group.rank,
         group.size,
-        shuffle=training and config.data.shuffle,
+        shuffle=training and config.data is not None and config.data.shuffle,
         seed=config.seed,
         device=group.device,
     )
