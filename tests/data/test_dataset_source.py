@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.data import global_batches, layout
+from tests.support.data import batching, global_batches
 from trainshed.data.collation import Collator
 from trainshed.data.dataset_source import DatasetSource
 from trainshed_core.errors import JobError
@@ -33,7 +33,7 @@ def seed_all(seed):
 
 
 def first_batch(rows, collate=None):
-    return next(DatasetSource(rows, Collator(collate)).local_batches(layout(), 0)).batches[0]
+    return next(DatasetSource(rows, Collator(collate)).local_batches(batching(), 0)).batches[0]
 
 
 @pytest.mark.parametrize(("ranks", "workers", "micro"), [(3, 0, None), (1, 2, None), (2, 0, 1)])
@@ -41,13 +41,13 @@ def test_augmentation_is_the_same_for_any_devices_loaders_and_resume(ranks, work
     seed_all(1)
     alone = global_batches(DatasetSource(Augmented(), Collator()), 4, shuffle=True)
     seed_all(2)
-    feed = DatasetSource(Augmented(), Collator(), workers)
-    assert global_batches(feed, 4, ranks, skip_rows=4, shuffle=True, micro=micro) == alone[1:]
+    source = DatasetSource(Augmented(), Collator(), workers)
+    assert global_batches(source, 4, ranks, skip_rows=4, shuffle=True, micro=micro) == alone[1:]
 
 
 def test_each_row_epoch_and_seed_draws_anew():
-    feed = DatasetSource(Augmented(), Collator())
-    runs = [global_batches(feed, 14, epoch=e, seed=s)[0] for e, s in [(0, 0), (1, 0), (0, 1)]]
+    source = DatasetSource(Augmented(), Collator())
+    runs = [global_batches(source, 14, epoch=e, seed=s)[0] for e, s in [(0, 0), (1, 0), (0, 1)]]
     assert len({row[1] for rows in runs for row in rows}) == 3 * 14
     assert len({row[2] for rows in runs for row in rows} - {0}) == 3 * 2
 
@@ -60,8 +60,10 @@ def test_the_global_generators_are_left_alone(workers):
     seed_all(3)
     expected = [next_draws() for _ in range(4)]
     seed_all(3)
-    shares = DatasetSource(Augmented(), Collator(noisy), workers).local_batches(layout(4), 0)
-    assert [next_draws() for _ in shares] == expected
+    local_batches = DatasetSource(Augmented(), Collator(noisy), workers).local_batches(
+        batching(4), 0
+    )
+    assert [next_draws() for _ in local_batches] == expected
 
 
 def test_a_dataset_that_fetches_many_rows_at_once_is_asked_to():
@@ -108,6 +110,6 @@ def test_texts_stay_one_argument():
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_rows_of_different_lengths_ask_for_a_collate(workers):
-    feed = DatasetSource([torch.zeros(2), torch.zeros(3)], Collator(), workers)
+    source = DatasetSource([torch.zeros(2), torch.zeros(3)], Collator(), workers)
     with pytest.raises(JobError, match=r"^data: its rows make no batch.*`collate`"):
-        next(feed.local_batches(layout(), 0))
+        next(source.local_batches(batching(), 0))

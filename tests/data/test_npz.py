@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.data import OWN_MODEL, layout, load, whole
+from tests.support.data import OWN_MODEL, batching, load, whole
 from trainshed_core.errors import JobError
 
 X = np.arange(18, dtype=np.float32).reshape(6, 3)
@@ -125,8 +125,8 @@ def test_a_held_out_share_is_seeded_and_shares_no_row(tmp_path, npz):
     config = {"type": "npz", "train": npz(x=np.arange(40.0), y=np.arange(40) % 2)}
     config["validation_fraction"] = 0.25
 
-    def rows(feed):
-        return whole(feed)[0].flatten().tolist()
+    def rows(source):
+        return whole(source)[0].flatten().tolist()
 
     data = load(tmp_path, config)
     assert len(rows(data.validation)) == 10
@@ -145,9 +145,9 @@ def test_inference_needs_neither_the_training_file_nor_targets(tmp_path, npz):
 
 
 def test_a_model_that_changes_its_input_leaves_the_data_alone(tmp_path, npz):
-    feed = load(tmp_path, {"type": "npz", "train": npz(x=X, y=Y)}).train
-    next(feed.local_batches(layout(), 0)).batches[0].args[0].zero_()
-    assert torch.equal(whole(feed)[0], torch.tensor(X))
+    source = load(tmp_path, {"type": "npz", "train": npz(x=X, y=Y)}).train
+    next(source.local_batches(batching(), 0)).batches[0].args[0].zero_()
+    assert torch.equal(whole(source)[0], torch.tensor(X))
 
 
 def test_a_file_is_decoded_once_for_each_version(tmp_path, npz):

@@ -37,10 +37,10 @@ def test_a_built_in_model_is_sized_from_any_dataset(load_made, dataset):
     assert (info.input_shape, info.outputs) == ((2,), 4)
 
 
-def test_tensors_and_subsets_of_them_take_the_quick_feed(load_made):
-    feed = load_made(Subset(Subset(TensorDataset(X, Y), [5, 3, -5]), [2, 0])).train
-    assert isinstance(feed, ArraySource)
-    assert torch.equal(whole(feed)[0], X[[1, 5]])
+def test_tensors_and_subsets_of_them_take_the_quick_source(load_made):
+    source = load_made(Subset(Subset(TensorDataset(X, Y), [5, 3, -5]), [2, 0])).train
+    assert isinstance(source, ArraySource)
+    assert torch.equal(whole(source)[0], X[[1, 5]])
 
 
 def test_a_subclass_of_tensor_dataset_keeps_its_own_rows(load_made):

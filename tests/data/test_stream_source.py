@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tests.support.data import global_batches, layout
+from tests.support.data import batching, global_batches
 from trainshed.data.collation import Collator
 from trainshed.data.stream_source import StreamSource
 from trainshed_core.errors import JobError
@@ -21,42 +21,44 @@ class Shuffled(IterableDataset):
             yield row + torch.rand(())
 
 
-def feed(stream, workers=0):
+def source(stream, workers=0):
     return StreamSource(stream, Collator(), "data", workers)
 
 
 @pytest.mark.parametrize("rows", [1, 8, 9])
 def test_all_ranks_see_the_end_on_the_last_batch(rows):
     expected = [list(range(rows))[start : start + 4] for start in range(0, rows, 4)]
-    assert global_batches(feed(range(rows)), 4, ranks=3) == expected
+    assert global_batches(source(range(rows)), 4, ranks=3) == expected
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(2, 0), (1, 2)])
 def test_a_random_stream_gives_each_row_once_and_resumes_exactly(ranks, workers):
-    alone = global_batches(feed(Shuffled()), 4)
+    alone = global_batches(source(Shuffled()), 4)
     assert sorted(int(row) for batch in alone for row in batch) == list(range(11))
-    assert global_batches(feed(Shuffled(), workers), 4, ranks, skip_rows=4) == alone[1:]
-    assert global_batches(feed(Shuffled()), 4, epoch=1) != alone
+    assert global_batches(source(Shuffled(), workers), 4, ranks, skip_rows=4) == alone[1:]
+    assert global_batches(source(Shuffled()), 4, epoch=1) != alone
 
 
 def test_the_stream_and_the_model_do_not_share_draws():
-    alone = global_batches(feed(Shuffled()), 4)
+    alone = global_batches(source(Shuffled()), 4)
     torch.manual_seed(0)
     expected = [(rows, torch.rand(()).item()) for rows in alone]
     torch.manual_seed(0)
-    shares = feed(Shuffled()).local_batches(layout(4), 0)
-    assert [(s.batches[0].args[0].tolist(), torch.rand(()).item()) for s in shares] == expected
+    local_batches = source(Shuffled()).local_batches(batching(4), 0)
+    assert [
+        (s.batches[0].args[0].tolist(), torch.rand(()).item()) for s in local_batches
+    ] == expected
 
 
 def test_an_endless_stream_is_read_only_as_far_as_needed():
-    share = next(
-        feed(itertools.count()).local_batches(layout(4, rank=1, ranks=2), 0, skip_rows=100)
+    local = next(
+        source(itertools.count()).local_batches(batching(4, rank=1, ranks=2), 0, skip_rows=100)
     )
-    assert (share.batches[0].args[0].tolist(), share.last) == ([102, 103], False)
+    assert (local.batches[0].args[0].tolist(), local.last) == ([102, 103], False)
 
 
 def test_a_stream_that_does_not_start_over_is_an_error():
-    once = feed(iter(range(3)))
+    once = source(iter(range(3)))
     assert global_batches(once, 4) == [[0, 1, 2]]
     with pytest.raises(JobError, match=r"no rows in epoch 1.*must start over"):
         global_batches(once, 4, epoch=1)

@@ -1,4 +1,4 @@
-"""Loading a data config and reading its feeds, as the loop does."""
+"""Loading a data config and reading its sources, as the loop does."""
 
 import torch
 
@@ -17,31 +17,33 @@ def load(folder, data, fitted=None, **job):
     return load_data(config, fitted, folder / "cache")
 
 
-def layout(batch_size=1000, *, micro=None, rank=0, ranks=1, shuffle=False, seed=0, device="cpu"):
-    return BatchingSpec(batch_size, micro, rank, ranks, shuffle, seed, torch.device(device))
+def batching(
+    batch_size=1000, *, micro=None, rank=0, ranks=1, shuffle=False, seed=0, device="cpu", **more
+):
+    return BatchingSpec(batch_size, micro, rank, ranks, shuffle, seed, torch.device(device), **more)
 
 
-def whole(feed):
-    """The inputs and the targets of a small feed, in file order."""
-    (share,) = feed.local_batches(layout(), epoch=0)
-    (batch,) = share.batches
+def whole(source):
+    """The inputs and the targets of a small source, in file order."""
+    (local,) = source.local_batches(batching(), epoch=0)
+    (batch,) = local.batches
     return batch.args[0], batch.target
 
 
-def global_batches(feed, batch_size, ranks=1, epoch=0, skip_rows=0, **options):
+def global_batches(source, batch_size, ranks=1, epoch=0, skip_rows=0, **options):
     """Each global batch's inputs as a list, put together from all ranks' micro-batches."""
     every_rank = [
         list(
-            feed.local_batches(
-                layout(batch_size, rank=rank, ranks=ranks, **options), epoch, skip_rows
+            source.local_batches(
+                batching(batch_size, rank=rank, ranks=ranks, **options), epoch, skip_rows
             )
         )
         for rank in range(ranks)
     ]
     batches = []
-    for number, shares in enumerate(zip(*every_rank, strict=True), 1):
-        rows = torch.cat([batch.args[0] for share in shares for batch in share.batches])
-        assert {share.global_rows for share in shares} == {len(rows)}
-        assert {share.last for share in shares} == {number == len(every_rank[0])}
+    for number, local_batches in enumerate(zip(*every_rank, strict=True), 1):
+        rows = torch.cat([batch.args[0] for local in local_batches for batch in local.batches])
+        assert {local.global_rows for local in local_batches} == {len(rows)}
+        assert {local.last for local in local_batches} == {number == len(every_rank[0])}
         batches.append(rows.tolist())
     return batches

@@ -7,11 +7,11 @@ from typing import Self
 import torch
 
 from trainshed.data.base import Batch, BatchingSpec, LocalBatch
-from trainshed.data.splitting import cuts, epoch_order
+from trainshed.data.splitting import batch_spans, epoch_order
 from trainshed.data.transfer import on_device
 
-RESIDENT_SHARE = 1 / 16
-"""Data that takes no more than this share of a GPU's memory is kept there."""
+RESIDENT_FRACTION = 1 / 16
+"""Data that takes no more than this fraction of a GPU's memory is kept there."""
 
 
 def as_floats(inputs: torch.Tensor) -> torch.Tensor:
@@ -26,7 +26,7 @@ class ArraySource:
     prepare: Callable[..., torch.Tensor] | None = None
     """Makes the model's one input from a batch of `inputs`, which can so be kept compact."""
     subset: torch.Tensor | None = None
-    """The numbers of the rows that belong to this feed. Default: all."""
+    """The numbers of the rows that belong to this source. Default: all."""
     _resident: "ArraySource | None" = field(default=None, init=False, repr=False)
 
     @property
@@ -37,25 +37,25 @@ class ArraySource:
         return replace(self, subset=rows if self.subset is None else self.subset[rows])
 
     def local_batches(
-        self, layout: BatchingSpec, epoch: int, skip_rows: int = 0
+        self, spec: BatchingSpec, epoch: int, skip_rows: int = 0
     ) -> Iterator[LocalBatch]:
-        order = epoch_order(self.rows if self.subset is None else self.subset, layout, epoch)
-        if layout.device.type == "cpu":
-            return self._gather(order, layout, skip_rows, self.prepare)
-        if resident := self._resident_on(layout.device):
-            return resident._gather(order.to(layout.device), layout, skip_rows, self.prepare)
+        order = epoch_order(self.rows if self.subset is None else self.subset, spec, epoch)
+        if spec.device.type == "cpu":
+            return self._gather(order, spec, skip_rows, self.prepare)
+        if resident := self._resident_on(spec.device):
+            return resident._gather(order.to(spec.device), spec, skip_rows, self.prepare)
         # Bytes cross the bus as bytes, and become floats on the other side.
-        compact = self._gather(order, layout, skip_rows, None)
-        return map(self._prepared, on_device(compact, layout.device))
+        compact = self._gather(order, spec, skip_rows, None)
+        return map(self._prepared, on_device(compact, spec.device))
 
     def _gather(
         self,
         order: torch.Tensor,
-        layout: BatchingSpec,
+        spec: BatchingSpec,
         skip_rows: int,
         prepare: Callable[..., torch.Tensor] | None,
     ) -> Iterator[LocalBatch]:
-        for spans, global_rows, last in cuts(self.rows, layout, skip_rows):
+        for spans, global_rows, last in batch_spans(self.rows, spec, skip_rows):
             batches = []
             for start, stop in spans:
                 index = order[start:stop]
@@ -66,15 +66,15 @@ class ArraySource:
                 )
             yield LocalBatch(batches, global_rows, last)
 
-    def _prepared(self, share: LocalBatch) -> LocalBatch:
+    def _prepared(self, local: LocalBatch) -> LocalBatch:
         if self.prepare:
-            for batch in share.batches:
+            for batch in local.batches:
                 batch.args = (self.prepare(*batch.args),)
-        return share
+        return local
 
     def _resident_on(self, device: torch.device) -> "ArraySource | None":
         size = sum(tensor.nbytes for tensor in (*self.inputs, self.target) if tensor is not None)
-        room = RESIDENT_SHARE * torch.cuda.get_device_properties(device).total_memory
+        room = RESIDENT_FRACTION * torch.cuda.get_device_properties(device).total_memory
         if self._resident is None and size <= room:
             self._resident = replace(
                 self,

@@ -38,14 +38,14 @@ def array_data(splits: dict[str, Arrays], request: Request) -> Data:
         for split, arrays in splits.items()
     }
     info = request.fitted_info or _fit(splits, shapes, request)
-    feeds = {}
+    sources = {}
     for split, arrays in splits.items():
         _check_shape(shapes[split], info, arrays.file, request)
         target = None
         if split != "predict" and (targets := arrays.targets):
             target = as_tensor(encode(targets, info.classes, request))
-        feeds[split] = ArraySource((as_tensor(arrays.x),), target, prepare[split])
-    return request.data(request.with_held_out(feeds), info, request.predictions(info))
+        sources[split] = ArraySource((as_tensor(arrays.x),), target, prepare[split])
+    return request.data(request.with_held_out(sources), info, request.predictions(info))
 
 
 def _check(arrays: Arrays, split: str, request: Request) -> None:

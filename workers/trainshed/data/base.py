@@ -42,6 +42,12 @@ class BatchingSpec:
     shuffle: bool
     seed: int
     device: torch.device
+    drop_last: bool = False
+    """Leave out the rows at an epoch's end that make no whole batch."""
+
+    def batch_count(self, rows: int) -> int:
+        """How many global batches so many rows make."""
+        return rows // self.batch_size if self.drop_last else -(-rows // self.batch_size)
 
 
 class BatchSource(Protocol):
@@ -52,9 +58,9 @@ class BatchSource(Protocol):
         """None for a stream."""
 
     def local_batches(
-        self, layout: BatchingSpec, epoch: int, skip_rows: int = 0
+        self, spec: BatchingSpec, epoch: int, skip_rows: int = 0
     ) -> Iterator[LocalBatch]:
-        """One share for each global batch of `epoch`, after its first `skip_rows` rows.
+        """This rank's part of each global batch of `epoch`, after its first `skip_rows` rows.
 
         What it yields depends on its arguments alone, and it leaves the global random generators
         as it found them, so a resumed job sees what an unbroken one does.

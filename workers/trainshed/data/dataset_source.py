@@ -11,7 +11,7 @@ from trainshed.data.base import Batch, BatchingSpec, LocalBatch
 from trainshed.data.collation import Collator
 from trainshed.data.loaders import made_by
 from trainshed.data.randomness import SeededCalls
-from trainshed.data.splitting import cuts, derive_seed, epoch_order
+from trainshed.data.splitting import batch_spans, derive_seed, epoch_order
 from trainshed.data.transfer import on_device
 
 
@@ -23,7 +23,7 @@ class DatasetSource:
     collator: Collator
     workers: int = 0
     subset: torch.Tensor | None = None
-    """The indices of the rows that belong to this feed. Default: all."""
+    """The indices of the rows that belong to this source. Default: all."""
     _calls: SeededCalls = field(default_factory=SeededCalls, init=False, repr=False)
 
     @property
@@ -34,20 +34,20 @@ class DatasetSource:
         return replace(self, subset=rows if self.subset is None else self.subset[rows])
 
     def local_batches(
-        self, layout: BatchingSpec, epoch: int, skip_rows: int = 0
+        self, spec: BatchingSpec, epoch: int, skip_rows: int = 0
     ) -> Iterator[LocalBatch]:
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
-        order = epoch_order(self.rows if self.subset is None else self.subset, layout, epoch)
-        seed = derive_seed("rows", layout.seed, epoch)
+        order = epoch_order(self.rows if self.subset is None else self.subset, spec, epoch)
+        seed = derive_seed("rows", spec.seed, epoch)
 
         def make(worker: int, workers: int) -> Iterator[LocalBatch]:
-            mine = itertools.islice(cuts(len(order), layout, skip_rows), worker, None, workers)
+            mine = itertools.islice(batch_spans(len(order), spec, skip_rows), worker, None, workers)
             for spans, global_rows, last in mine:
                 batches = [self.batch(order[start:stop].tolist(), seed) for start, stop in spans]
                 yield LocalBatch(batches, global_rows, last)
 
-        return on_device(made_by(self.workers, make), layout.device)
+        return on_device(made_by(self.workers, make), spec.device)
 
     def batch(self, indices: list[int], seed: int = 0) -> Batch:
         many = getattr(self.dataset, "__getitems__", None)

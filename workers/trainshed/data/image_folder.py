@@ -74,19 +74,19 @@ def load(request: Request) -> Data:
     transforms = {"train": _transform(config, "transform")}
     transforms["other"] = _transform(config, "validation_transform") or transforms["train"]
 
-    def feed(folder: str, split: str) -> ArraySource | DatasetSource:
+    def source_of(folder: str, split: str) -> ArraySource | DatasetSource:
         files = folders[folder].files
         labels = None if split == "predict" else _labels(files, classes or ())
         rows = _Rows(files, labels, mode, size, transforms.get(split, transforms["other"]))
-        return _feed(rows, folders[folder].version, request)
+        return _batch_source(rows, folders[folder].version, request)
 
-    feeds = {split: feed(split, split) for split in folders}
-    if "train" in feeds and (held := request.hold_out(feeds["train"].rows)):
-        feeds["train"] = feeds["train"].select(held[0])
-        feeds["validation"] = feed("train", "validation").select(held[1])
-    info = DataInfo(_input_shape(feeds[first]), len(classes) if classes else None, classes)
+    sources = {split: source_of(split, split) for split in folders}
+    if "train" in sources and (held := request.hold_out(sources["train"].rows)):
+        sources["train"] = sources["train"].select(held[0])
+        sources["validation"] = source_of("train", "validation").select(held[1])
+    info = DataInfo(_input_shape(sources[first]), len(classes) if classes else None, classes)
     predictions = Predictions(classes, keys=lambda: {"file": folders["predict"].files.names})
-    return request.data(feeds, info, predictions, images={"mode": mode, "size": size and [*size]})
+    return request.data(sources, info, predictions, images={"mode": mode, "size": size and [*size]})
 
 
 def _list(source: LocalFile, cache_dir: Path) -> _Folder:
@@ -196,7 +196,7 @@ def _transform(config: ImageFolder, name: str) -> Transform | None:
     return transform
 
 
-def _feed(rows: _Rows, version: object, request: Request) -> ArraySource | DatasetSource:
+def _batch_source(rows: _Rows, version: object, request: Request) -> ArraySource | DatasetSource:
     shape = (len(rows), len(rows.mode), *(rows.size or ()))
     if rows.transform or not rows.size or torch.Size(shape).numel() > MAX_DECODED_BYTES:
         remedy = "set `data.size`, or have the transform return tensors of one size"
@@ -220,6 +220,6 @@ def _feed(rows: _Rows, version: object, request: Request) -> ArraySource | Datas
     return ArraySource((as_tensor(mapped(entry / "x.npy")),), labels, as_floats)
 
 
-def _input_shape(feed: ArraySource | DatasetSource) -> tuple[int, ...] | None:
-    args = feed.inputs if isinstance(feed, ArraySource) else feed.batch([0]).args
+def _input_shape(source: ArraySource | DatasetSource) -> tuple[int, ...] | None:
+    args = source.inputs if isinstance(source, ArraySource) else source.batch([0]).args
     return tuple(args[0].shape[1:]) if args and isinstance(args[0], torch.Tensor) else None

@@ -21,7 +21,7 @@ _SOURCES: dict[str, Callable[[Request], Data]] = {
 
 
 def load_data(config: JobConfig, fitted: dict[str, Any] | None, cache_dir: Path) -> Data:
-    """The feeds that the job's operation needs. Every rank calls this, and gets the same.
+    """The sources that the job's operation needs. Every rank calls this, and gets the same.
 
     `fitted` is an earlier `Data.fitted`. With it, nothing is learnt from the training rows again,
     and an evaluation or inference job does not open them.

@@ -1,4 +1,4 @@
-"""Loader processes, which make shares ahead of the loop."""
+"""Loader processes, which make batches ahead of the loop."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,12 +9,12 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from trainshed.data.base import LocalBatch
 from trainshed_core.errors import JobError
 
-MakeShares = Callable[[int, int], Iterator[LocalBatch]]
-"""Given `(worker, workers)`, makes every `workers`th share, from the `worker`th on."""
+MakeBatches = Callable[[int, int], Iterator[LocalBatch]]
+"""Given `(worker, workers)`, makes every `workers`th batch, from the `worker`th on."""
 
 
-class _Shares(IterableDataset[LocalBatch | JobError]):
-    def __init__(self, make: MakeShares) -> None:
+class _Batches(IterableDataset[LocalBatch | JobError]):
+    def __init__(self, make: MakeBatches) -> None:
         self._make = make
 
     def __iter__(self) -> Iterator[LocalBatch | JobError]:
@@ -26,17 +26,17 @@ class _Shares(IterableDataset[LocalBatch | JobError]):
             yield error  # Raised here, its message would be buried in a traceback.
 
 
-def _unchanged(share: Any) -> Any:
-    return share
+def _unchanged(local: Any) -> Any:
+    return local
 
 
-def made_by(workers: int, make: MakeShares) -> Iterator[LocalBatch]:
-    """All the shares in order, made by so many processes, or by this one."""
+def made_by(workers: int, make: MakeBatches) -> Iterator[LocalBatch]:
+    """All the batches in order, made by so many processes, or by this one."""
     if not workers:
         yield from make(0, 1)
         return
     loader = DataLoader(
-        _Shares(make),
+        _Batches(make),
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,
@@ -45,7 +45,7 @@ def made_by(workers: int, make: MakeShares) -> Iterator[LocalBatch]:
         # Without one, starting the loader draws from the global generator.
         generator=torch.Generator(),
     )
-    for share in loader:
-        if isinstance(share, JobError):
-            raise share
-        yield share
+    for local in loader:
+        if isinstance(local, JobError):
+            raise local
+        yield local

@@ -31,7 +31,7 @@ def mapped(file: Path) -> NDArray[Any]:
 
 def as_tensor(array: NDArray[Any]) -> torch.Tensor:
     with warnings.catch_warnings():
-        # Feeds only ever gather from it.
+        # Batch sources only ever gather from it.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(array)
 

@@ -33,30 +33,32 @@ AnySource = ArraySource | DatasetSource | StreamSource
 
 def load(request: Request) -> Data:
     made = _call_factory(request)
-    feeds = {
-        split: _feed(made[split], split, made.get("collate"), request)
+    sources = {
+        split: _batch_source(made[split], split, made.get("collate"), request)
         for split in _SPLITS
         if made.get(split) is not None and split in request.splits
     }
-    if "train" in feeds and isinstance(feeds["train"], StreamSource):
+    if "train" in sources and isinstance(sources["train"], StreamSource):
         _check_stream(request)
-    if request.source.validation_fraction is not None and "validation" in feeds:
+    if request.source.validation_fraction is not None and "validation" in sources:
         raise JobError("data.validation_fraction: the factory returns `validation`; keep only one")
-    sized = {split: feed for split, feed in feeds.items() if not isinstance(feed, StreamSource)}
-    split_feeds = feeds | request.with_held_out(sized)
-    if (needed := _NEEDED_BY[request.config.operation]) not in split_feeds:
+    sized = {
+        split: source for split, source in sources.items() if not isinstance(source, StreamSource)
+    }
+    with_held_out = sources | request.with_held_out(sized)
+    if (needed := _NEEDED_BY[request.config.operation]) not in with_held_out:
         raise JobError(
             f"data.factory: for {request.config.operation} it must return a dataset, "
             f"or a mapping with `{needed}`"
         )
     info, labelled = request.fitted_info, bool(request.fitted.get("labelled"))
     if info is None:
-        first = _first_batch(next(iter(feeds.values())), request)
+        first = _first_batch(next(iter(sources.values())), request)
         names = made.get("classes") or getattr(made.get("train"), "classes", None)
-        info = _describe(feeds, first, names, request)
+        info = _describe(sources, first, names, request)
         labelled = isinstance(first.target, torch.Tensor) and first.target.dtype == torch.int64
-    _check_arrays(feeds, info, request)
-    return request.data(split_feeds, info, request.predictions(info, labelled), labelled=labelled)
+    _check_arrays(sources, info, request)
+    return request.data(with_held_out, info, request.predictions(info, labelled), labelled=labelled)
 
 
 def _call_factory(request: Request) -> Mapping[str, Any]:
@@ -80,7 +82,7 @@ def _call_factory(request: Request) -> Mapping[str, Any]:
     return made
 
 
-def _feed(dataset: Any, split: str, collate: Any, request: Request) -> AnySource:
+def _batch_source(dataset: Any, split: str, collate: Any, request: Request) -> AnySource:
     field, workers = f"data.factory's `{split}`", request.source.workers
     prepare = _as_float_batch if request.builtin_model else None
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
@@ -99,8 +101,8 @@ def _feed(dataset: Any, split: str, collate: Any, request: Request) -> AnySource
         )
     if len(dataset) == 0:
         raise JobError(f"{field} is empty: it has no rows")
-    if collate is None and (feed := _array_source(dataset)):
-        return replace(feed, prepare=prepare if len(feed.inputs) == 1 else None)
+    if collate is None and (source := _array_source(dataset)):
+        return replace(source, prepare=prepare if len(source.inputs) == 1 else None)
     return DatasetSource(dataset, Collator(collate, prepare), workers)
 
 
@@ -111,7 +113,7 @@ def _as_float_batch(inputs: Any) -> Any:
 
 
 def _array_source(dataset: Any) -> ArraySource | None:
-    """The quick feed, for just these classes: a subclass may change its rows."""
+    """The quick source, for just these classes: a subclass may change its rows."""
     if type(dataset) is Subset and (whole := _array_source(dataset.dataset)):
         return whole.select(torch.as_tensor(dataset.indices, dtype=torch.int64) % whole.rows)
     if type(dataset) is not TensorDataset:
@@ -134,29 +136,31 @@ def _check_stream(request: Request) -> None:
         )
 
 
-def _first_batch(feed: AnySource, request: Request) -> Batch:
+def _first_batch(source: AnySource, request: Request) -> Batch:
     """Starting a stream may take long, so it is done only for a model that must be sized."""
-    if isinstance(feed, StreamSource) and not request.builtin_model:
+    if isinstance(source, StreamSource) and not request.builtin_model:
         return Batch((), {}, None, 0)
-    return next(_batches(feed, 1))
+    return next(_batches(source, 1))
 
 
-def _describe(feeds: dict[str, AnySource], first: Batch, names: Any, request: Request) -> DataInfo:
+def _describe(
+    sources: dict[str, AnySource], first: Batch, names: Any, request: Request
+) -> DataInfo:
     """Reading rows may be slow, so only a built-in model has all their labels read."""
-    feed, validation = next(iter(feeds.values())), feeds.get("validation")
+    source, validation = next(iter(sources.values())), sources.get("validation")
     inputs = first.args[0] if len(first.args) == 1 else None
     shape = tuple(inputs.shape[1:]) if isinstance(inputs, torch.Tensor) else None
     if isinstance(names, list | tuple) and names:
         return DataInfo(shape, len(names), tuple(map(str, names)))
     if not isinstance(first.target, torch.Tensor) or first.target.ndim == 0:
         return DataInfo(shape, None, None)
-    if (own := _own_targets(feed)) is not None:
+    if (own := _own_targets(source)) is not None:
         values = own
     elif first.target.is_floating_point() and request.task != "classification":
         values = first.target
     elif request.builtin_model:
-        limit = SAMPLE_ROWS // 250 if isinstance(feed, StreamSource) else None
-        values = torch.cat([each.target for each in itertools.islice(_batches(feed, 250), limit)])
+        limit = SAMPLE_ROWS // 250 if isinstance(source, StreamSource) else None
+        values = torch.cat([each.target for each in itertools.islice(_batches(source, 250), limit)])
     else:
         return DataInfo(shape, None, None)
     targets = _targets(values, "data.factory")
@@ -167,17 +171,17 @@ def _describe(feeds: dict[str, AnySource], first: Batch, names: Any, request: Re
     return DataInfo(shape, outputs, classes)
 
 
-def _own_targets(feed: AnySource | None) -> torch.Tensor | None:
-    """All of a feed's targets, where they lie in a tensor. A subset's others do not count."""
-    if not isinstance(feed, ArraySource) or feed.target is None:
+def _own_targets(source: AnySource | None) -> torch.Tensor | None:
+    """All of a source's targets, where they lie in a tensor. A subset's others do not count."""
+    if not isinstance(source, ArraySource) or source.target is None:
         return None
-    return feed.target if feed.subset is None else feed.target[feed.subset]
+    return source.target if source.subset is None else source.target[source.subset]
 
 
-def _batches(feed: AnySource, size: int) -> Iterator[Batch]:
-    layout = BatchingSpec(size, None, 0, 1, shuffle=False, seed=0, device=torch.device("cpu"))
-    here = feed if isinstance(feed, ArraySource) else replace(feed, workers=0)
-    return (share.batches[0] for share in here.local_batches(layout, epoch=0))
+def _batches(source: AnySource, size: int) -> Iterator[Batch]:
+    spec = BatchingSpec(size, None, 0, 1, shuffle=False, seed=0, device=torch.device("cpu"))
+    here = source if isinstance(source, ArraySource) else replace(source, workers=0)
+    return (local.batches[0] for local in here.local_batches(spec, epoch=0))
 
 
 def _targets(values: torch.Tensor, where: str) -> Targets:
@@ -186,14 +190,14 @@ def _targets(values: torch.Tensor, where: str) -> Targets:
     )
 
 
-def _check_arrays(feeds: dict[str, AnySource], info: DataInfo, request: Request) -> None:
+def _check_arrays(sources: dict[str, AnySource], info: DataInfo, request: Request) -> None:
     """A model of the job's own may expect NaN, or have outputs for more classes."""
-    for split, feed in feeds.items():
-        if not request.builtin_model or not isinstance(feed, ArraySource):
+    for split, source in sources.items():
+        if not request.builtin_model or not isinstance(source, ArraySource):
             continue
         where = f"data.factory's `{split}`"
-        check_finite(_targets(feed.inputs[0], where).values, f"{where}: the inputs")
-        if split != "predict" and (own := _own_targets(feed)) is not None:
+        check_finite(_targets(source.inputs[0], where).values, f"{where}: the inputs")
+        if split != "predict" and (own := _own_targets(source)) is not None:
             targets = _targets(own, where)
             check_finite(targets.values, f"{where}: the targets")
             if info.classes is not None and info.classes[0] != "-1":

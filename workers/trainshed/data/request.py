@@ -26,7 +26,7 @@ class Selectable(Protocol):
     def rows(self) -> int: ...
 
     def select(self, rows: torch.Tensor) -> Self:
-        """A feed of just these rows."""
+        """A source of just these rows."""
 
 
 S = TypeVar("S", bound=Selectable)
@@ -107,7 +107,7 @@ class Request:
         return int(self.fitted.get("split_seed", self.config.seed))
 
     def hold_out(self, rows: int) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """The training rows and the validation rows, each in file order, if a share is held out."""
+        """The training rows and the validation rows, each in file order, if some are held out."""
         if (fraction := self.source.validation_fraction) is None:
             return None
         if rows < 2:
@@ -117,12 +117,12 @@ class Request:
         chosen[permutation(rows, "validation", self.split_seed)[:held]] = True
         return (~chosen).nonzero()[:, 0], chosen.nonzero()[:, 0]
 
-    def with_held_out(self, feeds: dict[str, S]) -> dict[str, S]:
-        """`feeds`, with the validation rows taken from the training rows if the config says so."""
-        train = feeds.get("train")
+    def with_held_out(self, sources: dict[str, S]) -> dict[str, S]:
+        """`sources`, with validation rows held out of the training rows if the config says so."""
+        train = sources.get("train")
         if train is None or (rows := self.hold_out(train.rows)) is None:
-            return feeds
-        return {**feeds, "train": train.select(rows[0]), "validation": train.select(rows[1])}
+            return sources
+        return {**sources, "train": train.select(rows[0]), "validation": train.select(rows[1])}
 
     def predictions(self, info: DataInfo, labelled: bool = False) -> Predictions:
         """Soft labels, and labels that were not all read, make classes without names."""
@@ -131,7 +131,7 @@ class Request:
 
     def data(
         self,
-        feeds: Mapping[str, BatchSource],
+        sources: Mapping[str, BatchSource],
         info: DataInfo,
         predictions: Predictions,
         **fitted: Any,
@@ -143,5 +143,5 @@ class Request:
             "classes": None if info.classes is None else list(info.classes),
             "split_seed": self.split_seed,
         }
-        train, validation, predict = map(feeds.get, ("train", "validation", "predict"))
+        train, validation, predict = map(sources.get, ("train", "validation", "predict"))
         return Data(train, validation, predict, info, shared | fitted, predictions.write)

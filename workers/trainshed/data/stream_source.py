@@ -32,14 +32,14 @@ class StreamSource:
         return None
 
     def local_batches(
-        self, layout: BatchingSpec, epoch: int, skip_rows: int = 0
+        self, spec: BatchingSpec, epoch: int, skip_rows: int = 0
     ) -> Iterator[LocalBatch]:
         # One process reads ahead. A stream that divides itself among several would change order.
-        shares = made_by(min(self.workers, 1), lambda *_: self._read(layout, epoch, skip_rows))
-        return on_device(shares, layout.device)
+        local_batches = made_by(min(self.workers, 1), lambda *_: self._read(spec, epoch, skip_rows))
+        return on_device(local_batches, spec.device)
 
-    def _read(self, layout: BatchingSpec, epoch: int, skip_rows: int) -> Iterator[LocalBatch]:
-        seed = derive_seed("stream", layout.seed, epoch)
+    def _read(self, spec: BatchingSpec, epoch: int, skip_rows: int) -> Iterator[LocalBatch]:
+        seed = derive_seed("stream", spec.seed, epoch)
         generators = PrivateGenerators(seed)
         with generators.in_use():
             if hasattr(self.dataset, "set_epoch"):
@@ -53,11 +53,11 @@ class StreamSource:
         place = skip_rows
         while ahead:
             with generators.in_use():
-                rows = [*ahead, *islice(stream, layout.batch_size - 1)]
+                rows = [*ahead, *islice(stream, spec.batch_size - 1)]
                 ahead = list(islice(stream, 1))
             batches = [
                 self.collator(rows[start:stop], seed, place + start)
-                for start, stop in micro_batches(len(rows), layout)
+                for start, stop in micro_batches(len(rows), spec)
             ]
             yield LocalBatch(batches, len(rows), last=not ahead)
             place += len(rows)

@@ -24,7 +24,7 @@ def load(request: Request) -> Data:
     targets = [config.target] if isinstance(config.target, str) else config.target or []
     fitted = _given(request, config, targets)
     targets = targets or [each.name for each in (fitted.targets if fitted else [])]
-    feeds, folders = {}, {}
+    sources, folders = {}, {}
     for split, file in request.read(lambda file: file).items():
         if fitted is None and (split != "train" or not targets):
             raise JobError(
@@ -36,7 +36,7 @@ def load(request: Request) -> Data:
         fitted = fitted or msgspec.json.decode((folder / "fitted.json").read_bytes(), type=Fitted)
         arrays = {path.stem: as_tensor(mapped(path)) for path in folder.glob("*.npy")}
         inputs = (arrays["numbers"], arrays["places"])
-        feeds[split] = ArraySource(inputs, arrays.get("y"), fitted.expand)
+        sources[split] = ArraySource(inputs, arrays.get("y"), fitted.expand)
     assert fitted is not None
     if fitted.ids and request.config.operation == "training":
         print(
@@ -51,7 +51,7 @@ def load(request: Request) -> Data:
 
     names = [each.name for each in fitted.targets]
     return request.data(
-        request.with_held_out(feeds),
+        request.with_held_out(sources),
         info,
         Predictions(info.classes, names, info.target_scaling, ids),
         table=msgspec.json.decode(msgspec.json.encode(fitted)),
