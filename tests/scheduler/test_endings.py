@@ -3,7 +3,7 @@ from importlib.metadata import version
 
 from trainshed_core.protocol import Failed
 from trainshed_service.scheduler.endings import after_failure, as_failure, first_cause
-from trainshed_service.scheduler.nodes import mismatch
+from trainshed_service.scheduler.shared_cluster import mismatch
 from trainshed_service.store.attempts import Claim
 
 

@@ -34,8 +34,24 @@ def start_busy_job(service):
     return service.processes()
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
-def test_it_stays_on_loopback_and_no_process_outlives_it(tmp_path, ending):
+def with_all_of_rays_processes(folder):
+    """The variables for a service whose Ray no longer lets us skip its API server."""
+    (folder / "sitecustomize.py").write_text(
+        "from trainshed_service.scheduler import ray_private\n"
+        "ray_private.skip_helper_processes = lambda: None\n"
+    )
+    return {"PYTHONPATH": str(folder)}
+
+
+@pytest.mark.parametrize(
+    ("ending", "whole_ray"),
+    [
+        pytest.param(signal.SIGTERM, True, id="stopped"),
+        pytest.param(signal.SIGKILL, False, id="killed"),
+    ],
+)
+def test_it_stays_on_loopback_and_no_process_outlives_it(tmp_path, ending, whole_ray):
+    variables = with_all_of_rays_processes(tmp_path) if whole_ray else {}
     with private_network():
         # A default route to a dead end, on which any packet for elsewhere is counted.
         Path("/proc/sys/net/ipv6/conf/default/disable_ipv6").write_text("1")
@@ -43,11 +59,14 @@ def test_it_stays_on_loopback_and_no_process_outlives_it(tmp_path, ending):
         run("ip addr add 10.78.0.2/24 dev out && ip link set out up")
         run("ip route add default via 10.78.0.1")
 
-        with Service(tmp_path, stop_timeout_seconds=1) as service:
+        with Service(tmp_path, variables, stop_timeout_seconds=1) as service:
             processes = start_busy_job(service)
             sockets = [connection for p in processes for connection in p.net_connections()]
+            scripts = {Path(word).name for p in processes for word in p.cmdline()}
             service.stop(ending)
 
+        helpers = {"monitor.py", "log_monitor.py", "dashboard.py"}
+        assert scripts & helpers == (helpers if whole_ray else set())
         assert sum(connection.status == psutil.CONN_LISTEN for connection in sockets) > 5
         assert [c for c in sockets if not is_loopback(c.laddr)] == []
         wait_until(lambda: not any(map(alive, processes)), 10, lambda: [*filter(alive, processes)])

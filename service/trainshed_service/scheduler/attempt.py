@@ -22,7 +22,7 @@ from trainshed_service.store.attempts import Claim, Ending
 
 logger = logging.getLogger(__name__)
 
-LAST_WORDS_SECONDS = 0.3
+FLUSH_SECONDS = 0.3
 """How long the other ranks get to send their events once a job has failed for good."""
 ECHO_SECONDS = 2
 """How long we wait for the cause, once a rank has reported that it lost its peers."""
@@ -42,6 +42,8 @@ class Attempt:
         self.devices = devices
         self.leaving: str | None = None
         """Why it is about to give its devices back, if it is."""
+        self.sent_scale: float | None = None
+        """The learning-rate scale that its ranks were last told of."""
         self._context = context
         self._wake = wake
         self._collector = Collector(context, claim, devices, hosts_of(devices))
@@ -58,7 +60,7 @@ class Attempt:
         return self._streams[0].progress is not None
 
     def suspend(self, reason: str) -> None:
-        """Have it checkpoint and queue again. Before its first update there is nothing to keep."""
+        """Checkpoint and queue again. Before the first update there is nothing to keep."""
         if self.leaving is None:
             self.leaving = reason
             if self.training:
@@ -73,7 +75,7 @@ class Attempt:
             self._work.cancel()
 
     def hurry(self) -> None:
-        """Have the ranks deliver what they hold."""
+        """Have the actors send their buffered events and logs now."""
         for device in self.devices:
             device.actor.hurry.remote()
 
@@ -100,9 +102,9 @@ class Attempt:
         return self._after_failure(None, _explain(error))
 
     def _after_failure(self, rank: int | None, failed: Failed) -> Ending:
-        setbacks, job_id = self._context.setbacks, self.claim.job_id
-        setbacks[job_id] += 1
-        return endings.after_failure(self.claim, rank, failed, setbacks[job_id] - 1)
+        entry = self._context.jobs[self.claim.job_id]
+        entry.failure_streak += 1
+        return endings.after_failure(self.claim, rank, failed, entry.failure_streak - 1)
 
     async def _record(self, ending: Ending) -> None:
         context, job_id = self._context, self.claim.job_id
@@ -173,7 +175,7 @@ class Attempt:
             pending -= done
         if failures:
             ending = self._after_failure(*endings.first_cause(failures))
-            await self._wind_up(ending, pending, collecting)
+            await self._end_other_ranks(ending, pending, collecting)
             return ending
         self._collector.close()
         await collecting
@@ -183,13 +185,13 @@ class Attempt:
             return Ending(State.SUCCEEDED, endings.storable(finished.reason), values=values)
         return Ending(State.QUEUED, self.leaving or "suspended")
 
-    async def _wind_up(
+    async def _end_other_ranks(
         self, ending: Ending, reading: set[asyncio.Task[Outcome]], collecting: asyncio.Task[None]
     ) -> None:
-        """After a failure: end the other ranks, and keep all that they had sent."""
+        """Kill the ranks that outlived a failure, and store all that they had sent."""
         self.leaving = self.leaving or ending.reason
         if reading and ending.state == State.FAILED:
-            await asyncio.wait(reading, timeout=LAST_WORDS_SECONDS)
+            await asyncio.wait(reading, timeout=FLUSH_SECONDS)
         for device in self.devices:
             device.actor.kill.remote()
         await asyncio.gather(*reading, return_exceptions=True)

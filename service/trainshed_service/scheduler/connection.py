@@ -7,16 +7,18 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
+from typing import Any
 
 from trainshed_core.home import stored_token
 from trainshed_core.launch import REAL_HOME
 from trainshed_service.errors import RayLost
-from trainshed_service.scheduler import ray_settings
+from trainshed_service.scheduler import ray_private, ray_settings
 from trainshed_service.scheduler.node import start_node
 from trainshed_service.settings import Settings
 
 OBJECT_STORE_BYTES = 256 * 2**20
 """Only chunks of files pass through Ray's object store. Shared memory is better left to jobs."""
+_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 _own_node: list[subprocess.Popen[str]] = []
 
 
@@ -29,6 +31,7 @@ def connect(settings: Settings, ray_dir: Path) -> None:
         stored_token(ray_dir / "token")
         os.environ.pop("RAY_AUTH_TOKEN", None)
         variables |= ray_settings.embedded_variables(ray_dir / "token")
+        variables["RAY_TMPDIR"] = str(ray_dir.parent)  # Ray keeps its files in `ray` below it.
     os.environ.update(variables)
     # Ray puts the current folder first on its workers' path, where any file could hide a module.
     with _for_ray_alone(), chdir(ray_dir):
@@ -36,7 +39,7 @@ def connect(settings: Settings, ray_dir: Path) -> None:
             if settings.ray_address:
                 _join(settings.ray_address, ray_dir)
             else:
-                _start(settings.cpus, ray_dir)
+                _start(settings.cpus)
         except Exception as error:
             what = f"reach Ray at {settings.ray_address}" if settings.ray_address else "start Ray"
             raise RayLost(f"cannot {what}: {str(error).strip()}") from None
@@ -50,52 +53,31 @@ def _for_ray_alone() -> Iterator[None]:
     os.environ.update(hidden, HOME=os.environ[REAL_HOME])
 
 
-def _start(cpus: int | None, ray_dir: Path) -> None:
+def _start(cpus: int | None) -> None:
     import ray
-    from ray._private.node import Node
 
-    # A Ray of one node has no use for these three processes, which take a third of its start-up
-    # and for which `ray.init` has no switch.
-    for starter in ("start_monitor", "start_log_monitor", "start_api_server"):
-        setattr(Node, starter, lambda node, **_: setattr(node, "_webui_url", ""))
+    ray_private.skip_helper_processes()
     ray.init(
         address="local",
         num_cpus=cpus,
         object_store_memory=OBJECT_STORE_BYTES,
         include_dashboard=False,
-        log_to_driver=False,
-        logging_level=logging.ERROR,
-        _temp_dir=str(ray_dir),
+        **_QUIET,
     )
 
 
 def _join(address: str, ray_dir: Path) -> None:
     """A driver needs a Ray node on its own machine. Where there is none, add one with no cores."""
     import ray
-    from ray._private.services import canonicalize_bootstrap_address, get_node_ip_address
-    from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
-    address = canonicalize_bootstrap_address(address) or address
+    address = ray_private.canonical_address(address)
     host, _, port = address.rpartition(":")
     # Ray would take most of a minute to say that nothing listens there.
     socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-    here = get_node_ip_address(address)
-    local = [
-        node.node_manager_address
-        for node in GcsClient(address=address).get_all_node_info(timeout=10).values()
-        if node.state == node.ALIVE
-        and node.node_manager_address == here
-        and node.resources_total.keys() & {"CPU", "GPU", "node:__internal_head__"}
-        and Path(node.raylet_socket_name).is_socket()
-    ]
-    if not local:
+    here, temp_dir = ray.util.get_node_ip_address(address), None
+    if not ray_private.has_local_node(address, here):
+        temp_dir = str(ray_dir)
         options = ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={OBJECT_STORE_BYTES}"]
         options += [f"--address={address}", f"--temp-dir={ray_dir}"]
         _own_node.append(start_node(options, dict(os.environ)))
-    ray.init(
-        address=address,
-        log_to_driver=False,
-        logging_level=logging.ERROR,
-        _node_ip_address=here,
-        _temp_dir=None if local else str(ray_dir),
-    )
+    ray_private.init_on_node(here, temp_dir, address=address, **_QUIET)

@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-import time
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import ParamSpec, TypeVar
 
 from trainshed_core.storage import Storage
 from trainshed_service.errors import Unavailable
+from trainshed_service.scheduler.entry import JobEntry
 from trainshed_service.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -23,14 +22,7 @@ class SchedulerContext:
     storage: Storage
     changed: Callable[[str], None]
     """Tells the API's long polls that something of this job was stored."""
-    watched: dict[str, float] = field(default_factory=dict)
-    """Until when, by the monotonic clock, somebody is reading each of these jobs."""
-
-    setbacks: Counter[str] = field(default_factory=Counter)
-    """How often each open job has failed since its last checkpoint."""
-
-    def is_watched(self, job_id: str) -> bool:
-        return self.watched.get(job_id, 0) > time.monotonic()
+    jobs: dict[str, JobEntry] = field(default_factory=dict)
 
 
 async def retry_db(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

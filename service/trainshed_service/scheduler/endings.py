@@ -33,8 +33,8 @@ def as_failure(error: BaseException) -> Failed:
     return Failed(f"{type(error).__name__}: {error}", retry=True, traceback=text)
 
 
-def after_failure(claim: Claim, rank: int | None, failed: Failed, setbacks: int) -> Ending:
-    """`setbacks` counts the job's earlier failures since its last checkpoint."""
+def after_failure(claim: Claim, rank: int | None, failed: Failed, failure_streak: int) -> Ending:
+    """`failure_streak` counts the job's earlier failures since its last checkpoint."""
     failure = Failure(
         message=storable(failed.message),
         rank=rank,
@@ -52,7 +52,7 @@ def after_failure(claim: Claim, rank: int | None, failed: Failed, setbacks: int)
         spent = f" (after {allowed} restart{'s' if allowed > 1 else ''})" if allowed else ""
         return Ending(State.FAILED, what + spent, failure)
     # Most faults strike once, so only a job that gets nowhere is made to wait.
-    delay = min(2 ** min(setbacks - 1, 10), MAX_BACKOFF_SECONDS) if setbacks else 0
+    delay = min(2 ** min(failure_streak - 1, 10), MAX_BACKOFF_SECONDS) if failure_streak else 0
     reason = f"restart {claim.restarts + 1} of {allowed}, after {what}"
     return Ending(State.QUEUED, reason, failure, delay, {"restarts": claim.restarts + 1})
 

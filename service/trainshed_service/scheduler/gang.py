@@ -10,7 +10,7 @@ from trainshed_service.store.attempts import Claim
 
 
 def hosts_of(devices: list[Device]) -> list[Device]:
-    """The first device on each node. It speaks for the node's files."""
+    """The first device on each node. Its actor moves the files of all the node's ranks."""
     return list({device.node: device for device in reversed(devices)}.values())[::-1]
 
 

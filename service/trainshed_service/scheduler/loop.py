@@ -6,7 +6,6 @@ import secrets
 import socket
 from contextlib import suppress
 
-import ray
 from msgspec import msgpack
 
 from trainshed_core.frames import frame, next_frame
@@ -14,11 +13,11 @@ from trainshed_core.storage import Storage
 from trainshed_service import layout
 from trainshed_service.errors import DiskFull, Unavailable
 from trainshed_service.scheduler.context import SchedulerContext
+from trainshed_service.scheduler.embedded_cluster import EmbeddedCluster
 from trainshed_service.scheduler.messages import Changed, Seen, Stop, ToScheduler, Watch
-from trainshed_service.scheduler.nodes import Nodes
 from trainshed_service.scheduler.pool import ActorSetup, Pool
 from trainshed_service.scheduler.scheduler import Scheduler
-from trainshed_service.scheduler.upkeep import Upkeep
+from trainshed_service.scheduler.shared_cluster import SharedCluster
 from trainshed_service.settings import Settings
 from trainshed_service.store.database import Database
 from trainshed_service.store.store import Store
@@ -41,7 +40,6 @@ class SchedulerLoop:
     ) -> None:
         self._settings = settings
         self._reader, self._writer = reader, writer
-        self._shared = shared = settings.ray_address is not None
         self._woken = asyncio.Event()
         self._seen = ""
         wake = self._woken.set
@@ -51,14 +49,15 @@ class SchedulerLoop:
             storage,
             lambda job_id: writer.write(frame(Changed(job_id))),
         )
-        node_dir = None if shared else str(settings.home / "node")
-        self._pool = Pool(shared, ActorSetup(node_dir, storage.url, _probe(storage)), wake)
-        self._nodes = Nodes(shared, wake)
-        self._upkeep = Upkeep(self._pool, self._nodes, shared, settings.idle_seconds)
-        self._scheduler = Scheduler(context, self._pool, self._nodes, shared, wake)
+        # On a shared cluster each node chooses its own folder.
+        node_dir = None if settings.ray_address else str(settings.home / "node")
+        pool = Pool(ActorSetup(node_dir, storage.url, _probe(storage)), wake)
+        kind = SharedCluster if settings.ray_address else EmbeddedCluster
+        self._cluster = kind(pool, settings.idle_seconds, wake)
+        self._scheduler = Scheduler(context, self._cluster, wake)
 
     async def run(self) -> None:
-        await self._nodes.refresh(self._pool.leased)
+        await self._cluster.refresh()
         tasks = [asyncio.create_task(c) for c in (self._listen(), self._watch(), self._schedule())]
         done, others = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in others:
@@ -79,15 +78,15 @@ class SchedulerLoop:
 
     async def _watch(self) -> None:
         while True:
-            await asyncio.sleep(0.5 if self._shared else 5)
-            await self._nodes.refresh(self._pool.leased)
+            await asyncio.sleep(self._cluster.refresh_seconds)
+            await self._cluster.refresh()
 
     async def _schedule(self) -> None:
         away = False
         while True:
             self._woken.clear()
             self._scheduler.reap()
-            self._upkeep.drop_broken()
+            self._cluster.drop_broken()
             self._publish()
             try:
                 backoff_seconds = await self._scheduler.schedule()
@@ -96,28 +95,25 @@ class SchedulerLoop:
                 if not away:
                     logger.warning("%s; no job starts until that changes", error)
                 away, backoff_seconds = True, 0.5
-            self._upkeep.keep_warm()
+            self._cluster.keep_warm()
             self._publish()
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(backoff_seconds or 1e9, IDLE_PASS_SECONDS)):
                     await self._woken.wait()
 
     def _publish(self) -> None:
-        seen = self._upkeep.describe().model_dump_json()
+        seen = self._cluster.describe().model_dump_json()
         if seen != self._seen:
             self._seen = seen
             self._writer.write(frame(Seen(seen)))
 
     async def _stop(self) -> None:
-        attempts = self._scheduler.attempts.values()
+        attempts = [attempt for _, attempt in self._scheduler.running]
         for attempt in attempts:
             attempt.suspend(STOPPED)
         if tasks := [attempt.task for attempt in attempts]:
             await asyncio.wait(tasks, timeout=self._settings.stop_timeout_seconds)
-        if self._shared:
-            for lease in list(self._pool.leases):
-                self._pool.give_back(lease)
-            ray.shutdown()
+        self._cluster.close()
 
 
 def _probe(storage: Storage) -> str:

@@ -37,7 +37,7 @@ class Seen(Struct, tag=True):
 
 
 class Ended(Struct, tag=True):
-    """The scheduler's last words: why it does not go on."""
+    """The scheduler's last message: why it stops."""
 
     reason: str
 

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+import psutil
+
 from trainshed_core.home import stored_token
 from trainshed_core.launch import node_folder
 from trainshed_core.lifeline import die_with_parent
@@ -18,7 +20,6 @@ from trainshed_service.errors import RayLost
 from trainshed_service.scheduler import ray_settings
 from trainshed_service.settings import Settings
 
-_STARTED = "Ray runtime started"
 _NOTICE_A_NEW_HEAD = {"RAY_raylet_liveness_self_check_interval_ms": "3000"}
 """By default a node asks only once a minute whether the head still knows it."""
 
@@ -43,13 +44,21 @@ def start_node(
     )
     assert process.stdout is not None
     said: deque[str] = deque(maxlen=8)
-    for line in process.stdout:
-        if _STARTED in line:
-            threading.Thread(target=deque, args=(process.stdout, 0), daemon=True).start()
+    reader = threading.Thread(target=said.extend, args=(process.stdout,), daemon=True)
+    reader.start()
+    while process.poll() is None:
+        if _raylet_listens(process.pid):
             return process
-        said.append(line)
-    process.wait()
-    raise RayLost("".join(said))
+        time.sleep(0.1)
+    reader.join(1)
+    raise RayLost("".join(list(said)))
+
+
+def _raylet_listens(parent: int) -> bool:
+    with suppress(psutil.Error):
+        raylets = [child for child in psutil.Process(parent).children() if child.name() == "raylet"]
+        return any(c.status == psutil.CONN_LISTEN for r in raylets for c in r.net_connections())
+    return False
 
 
 def run_node(

@@ -88,7 +88,7 @@ class Collector:
         except Exception:
             await asyncio.to_thread(context.storage.remove, folder)
             raise
-        del context.setbacks[claim.job_id]
+        context.jobs[claim.job_id].failure_streak = 0
         context.changed(claim.job_id)
         await retry_db(empty_trash, context.store, context.storage)
 

@@ -134,21 +134,21 @@ def plan(queued: Sequence[Demand], running: Sequence[Demand], rooms: Rooms) -> P
     sizes = [(room.cpus, room.gpus) for room in rooms.values()]
     too_large = cache(lambda shape, least: _too_large(shape, least, sizes))
     holders = list(running)
-    spoken_for: set[Shape] = set()  # Keeps a pass short, however long the queue is.
-    for job in sorted(queued, key=_turn):
+    exhausted: set[Shape] = set()  # Keeps a pass short, however long the queue is.
+    for job in sorted(queued, key=_queue_order):
         if why := too_large(job.shape, job.min_count):
             result.too_large[job.job_id] = why
-        elif job.shape not in spoken_for and (count := _starts_on(job, holders, rooms)):
+        elif job.shape not in exhausted and (count := _starts_on(job, holders, rooms)):
             result.start[job.job_id] = _take(job.shape, count, rooms)
             continue
         else:
             result.wait[job.job_id] = f"waiting for {job.shape.describe(job.min_count)}"
-            if job.shape not in spoken_for:
+            if job.shape not in exhausted:
                 _reserve(job, holders, rooms, result.suspend)
                 if not _fits_without(job.shape, holders, rooms):
-                    spoken_for.add(job.shape)
+                    exhausted.add(job.shape)
         result.want(job.shape, job.min_count)
-    for job in sorted(holders, key=_turn):
+    for job in sorted(holders, key=_queue_order):
         if missing := job.count - job.held.total():
             if more := min(missing, _fits(job.shape, rooms)):
                 _take(job.shape, more, rooms)
@@ -160,7 +160,7 @@ def plan(queued: Sequence[Demand], running: Sequence[Demand], rooms: Rooms) -> P
     return result
 
 
-def _turn(job: Demand) -> tuple[int, int]:
+def _queue_order(job: Demand) -> tuple[int, int]:
     return -job.priority, job.order
 
 

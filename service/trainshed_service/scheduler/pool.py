@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from trainshed.device.actor import DeviceActor
 from trainshed_core.launch import DeviceInfo
-from trainshed_service.scheduler.nodes import Machine
+from trainshed_core.schemas import cluster as schemas
 from trainshed_service.scheduler.policy import Placement, Room, Shape
 
 LEASE_TIMEOUT_SECONDS = 10
@@ -28,6 +27,19 @@ _Actor = ray.remote(DeviceActor)
 
 class NotGranted(Exception):
     """Ray did not grant a lease."""
+
+
+@dataclass
+class Machine:
+    id: str
+    address: str
+    hostname: str
+    cpus: int
+    gpus: int
+    others_cpus: int = 0
+    """What other users of the Ray cluster hold."""
+    others_gpus: int = 0
+    problem: str | None = None
 
 
 @dataclass(eq=False)
@@ -48,6 +60,16 @@ class Device:
         """None until it is warm."""
         task = self.warming
         return task.result() if task.done() and not (task.cancelled() or task.exception()) else None
+
+    def describe(self) -> schemas.Device:
+        return schemas.Device(
+            **vars(self),
+            kind=self.shape.kind,
+            cpus=self.shape.cpus,
+            state="busy" if self.job_id else "idle" if self.info else "warming",
+            job=self.job_id,
+            actor_pid=self.info.actor_pid if self.info else None,
+        )
 
 
 @dataclass(eq=False)
@@ -72,13 +94,11 @@ class ActorSetup:
 
 
 class Pool:
-    def __init__(self, shared: bool, setup: ActorSetup, wake: Callable[[], None]) -> None:
+    def __init__(self, setup: ActorSetup, wake: Callable[[], None]) -> None:
         self.leases: list[Lease] = []
-        self._shared = shared
         self._setup = setup
         self._wake = wake
         self._numbers = itertools.count()
-        self._requests: dict[tuple[Shape, int], asyncio.Task[None]] = {}
 
     def devices(self, node: str | None = None) -> Iterator[Device]:
         everywhere = (device for lease in self.leases for device in lease.devices)
@@ -105,10 +125,8 @@ class Pool:
                         room.tied[device.shape] += not device.broken
         return room
 
-    def claim(
-        self, job_id: str, shape: Shape, placement: Placement, machines: dict[str, Machine]
-    ) -> list[Device]:
-        """The job's devices in rank order, node by node. New ones are still warming up."""
+    def claim_idle(self, job_id: str, shape: Shape, placement: Placement) -> list[Device]:
+        """Give the job as many of its devices as we already lease."""
         claimed: list[Device] = []
         for node, count in placement.items():
             free = [
@@ -122,15 +140,6 @@ class Pool:
             claimed += [device for *_, device in free[:count]]
         for device in claimed:
             device.job_id = job_id
-        missing = placement - Counter(device.node for device in claimed)
-        if missing:
-            self.request([])
-            for node, count in missing.items():
-                self._make_room(machines[node], shape, count)
-            claimed += self.lease(shape, missing)
-        claimed.sort(key=lambda device: list(placement).index(device.node))
-        for rank, device in enumerate(claimed):
-            device.job_id, device.rank = job_id, rank
         return claimed
 
     def release(self, devices: list[Device]) -> None:
@@ -140,14 +149,9 @@ class Pool:
             if any(device in devices for device in lease.devices):
                 lease.idle_since = time.monotonic()
 
-    def lease(self, shape: Shape, placement: Placement) -> list[Device]:
-        """On a shared cluster, all of them or none. On our own, each can go back by itself."""
-        nodes = list(placement.elements())
-        devices = []
-        for gang in [nodes] if self._shared else [[node] for node in nodes]:
-            selectors = [{_NODE_LABEL: node} for node in gang]
-            devices += self._fill(_group(shape, selectors), shape, gang)
-        return devices
+    def lease(self, shape: Shape, nodes: list[str]) -> list[Device]:
+        """Ask Ray for a device on each of `nodes`, all or none. They are still warming up."""
+        return self._fill(_group(shape, [{_NODE_LABEL: node} for node in nodes]), shape, nodes)
 
     def give_back(self, lease: Lease) -> None:
         self.leases.remove(lease)
@@ -156,17 +160,8 @@ class Pool:
             device.warming.cancel()
         ray.util.remove_placement_group(lease.group)
 
-    def request(self, wanted: list[tuple[Shape, int]], avoid: tuple[str, ...] = ()) -> None:
-        """Keep a lease pending for each gang, which is what Ray's autoscaler adds nodes for."""
-        for gang, task in list(self._requests.items()):
-            if gang not in wanted or task.done():
-                self._requests.pop(gang).cancel()
-        for gang in wanted:
-            if gang not in self._requests:
-                self._requests[gang] = asyncio.create_task(self._wait_for(*gang, avoid))
-
-    async def _wait_for(self, shape: Shape, count: int, avoid: tuple[str, ...]) -> None:
-        await asyncio.sleep(1)  # Most waits end by then, when one of our own jobs does.
+    async def lease_anywhere(self, shape: Shape, count: int, avoid: list[str]) -> None:
+        """Wait until Ray grants the devices, on any nodes but those to `avoid`."""
         selector = {_NODE_LABEL: f"!in({','.join(avoid)})"} if avoid else {}
         group = _group(shape, [selector] * count)
         try:
@@ -178,7 +173,7 @@ class Pool:
         self._fill(group, shape, [nodes[index] for index in range(count)])
         self._wake()
 
-    def _make_room(self, machine: Machine, shape: Shape, count: int) -> None:
+    def make_room(self, machine: Machine, shape: Shape, count: int) -> None:
         """Give back idle leases of the node until `count` devices fit: those in the way first."""
 
         def in_the_way(lease: Lease) -> tuple[bool, float]:
@@ -208,7 +203,7 @@ class Pool:
 
     async def _warm_up(self, device: Device, group: PlacementGroup) -> DeviceInfo:
         try:
-            await asyncio.wait_for(group.ready(), LEASE_TIMEOUT_SECONDS if self._shared else None)
+            await asyncio.wait_for(group.ready(), LEASE_TIMEOUT_SECONDS)
         except TimeoutError:
             raise NotGranted from None
         setup = self._setup

@@ -57,7 +57,7 @@ class RankStream:
         stall_seconds = self._claim.config["stall_timeout_seconds"]
         while True:
             asked = time.monotonic()
-            watched = self._context.is_watched(self._claim.job_id)
+            watched = self._context.jobs[self._claim.job_id].watched
             pace_seconds = WATCHED_PACE_SECONDS if watched else PACE_SECONDS
             messages: list[Message] = await self._device.actor.poll.remote(count, pace_seconds)
             count += len(messages)

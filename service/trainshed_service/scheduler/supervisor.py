@@ -164,15 +164,17 @@ class Supervisor:
         """
         self._remove_ray_dir()
         parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 12 else "/tmp"
-        folder = Path(tempfile.mkdtemp(prefix=_RAY_DIR_PREFIX, dir=parent))
+        folder = Path(tempfile.mkdtemp(prefix=_RAY_DIR_PREFIX, dir=parent)) / "ray"
+        folder.mkdir()
         (self._settings.home / "ray").symlink_to(folder)
         return folder
 
     def _remove_ray_dir(self) -> None:
         link = self._settings.home / "ray"
         if link.is_symlink():
-            if link.readlink().name.startswith(_RAY_DIR_PREFIX):
-                shutil.rmtree(link.readlink(), ignore_errors=True)
+            for folder in (link.readlink(), link.readlink().parent):
+                if folder.name.startswith(_RAY_DIR_PREFIX):
+                    shutil.rmtree(folder, ignore_errors=True)
             link.unlink()
 
 
