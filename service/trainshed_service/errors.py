@@ -7,6 +7,10 @@ class ServiceError(Exception):
     """The message says what was wrong, where, and what to do."""
 
 
+class Forbidden(ServiceError):
+    """The caller's role does not allow it."""
+
+
 class NotFound(ServiceError):
     """No such job, checkpoint or file."""
 

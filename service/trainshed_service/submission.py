@@ -8,7 +8,7 @@ from typing import Any
 from trainshed_core.config import JobConfig
 from trainshed_core.config.inheritance import inherit
 from trainshed_core.config.job import InitFrom
-from trainshed_core.config.parsing import parse_with_lines
+from trainshed_core.config.parsing import Parsed
 from trainshed_core.config.problems import ConfigError, Problem
 from trainshed_core.config.uploads import UPLOAD_REF
 from trainshed_core.config.validation import validate
@@ -25,9 +25,9 @@ from trainshed_service.store.store import Store
 _COPY_TRIES = 3
 
 
-def submit(backend: Backend, body: bytes, key: str | None = None, dry_run: bool = False) -> Job:
-    """Queue the job that `body` describes, or give the one that has this Idempotency-Key."""
-    values, lines = parse_with_lines(body)
+def submit(backend: Backend, posted: Parsed, key: str | None = None, dry_run: bool = False) -> Job:
+    """Queue the job that `posted` describes, or give the one that has this Idempotency-Key."""
+    values, lines = posted
     idempotency = Idempotency(key, _fingerprint(values)) if key and not dry_run else None
     # First, since what made the earlier request valid, such as a checkpoint, may be gone by now.
     if idempotency and (earlier := backend.store.jobs.repeated(idempotency)):

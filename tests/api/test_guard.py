@@ -5,7 +5,9 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from tests.support.api import CONFIG, READ_TOKEN, TOKEN, mistakes, problem, serve_api
+from trainshed_core.schemas.service import Role
 from trainshed_service.api import tickets
+from trainshed_service.api.callers import STRANGER, Caller
 
 PUBLIC = {"/healthz", "/readyz", "/openapi.json", "/v1/schema"}
 AS_READER = {"Authorization": f"Bearer {READ_TOKEN}"}
@@ -73,6 +75,18 @@ def test_the_read_token_reads_everything_and_changes_nothing(api, job, calls):
         assert response.status_code == (403 if body else 200), (method, path)
         assert TOKEN not in response.text
     assert (api.http.get("/v1/jobs").json(), api.stored_files()) == before
+
+
+def test_a_role_is_checked_before_the_body_and_the_parameters(api):
+    response = api.http.post("/v1/jobs?nothing=1", content=b"{", headers=AS_READER)
+    assert "needs the role member" in problem(response, 403)["detail"]
+
+
+def test_each_call_that_takes_a_token_declares_its_role(api):
+    for path, operations in api.http.get("/openapi.json").json()["paths"].items():
+        for operation in operations.values():
+            assert ("security" in operation) == (path not in PUBLIC), path
+            assert ("needs the role" in operation["description"]) == (path not in PUBLIC), path
 
 
 def test_whoami_tells_the_tokens_apart(api):
@@ -145,7 +159,9 @@ def test_a_ticket_expires(api, job, stranger, monkeypatch):
 
 
 def test_unused_tickets_do_not_pile_up():
-    issuer = tickets.Tickets()
-    issued = [issuer.issue("/a").partition("=")[2].encode() for _ in range(tickets.MAX_TICKETS + 1)]
-    assert not issuer.redeem(issued[0], "/a", b"")
-    assert issuer.redeem(issued[1], "/a", b"")
+    issuer, maker = tickets.Tickets(), Caller("ann", Role.MEMBER)
+    issued = [
+        issuer.issue("/a", maker).partition("=")[2].encode() for _ in range(tickets.MAX_TICKETS + 1)
+    ]
+    assert issuer.redeem(issued[0], "/a", b"") == STRANGER
+    assert issuer.redeem(issued[1], "/a", b"") == maker

@@ -1,77 +1,68 @@
-import asyncio
-import gzip
-import threading
-
+import httpx
 import pytest
-from fastapi import Request
 
-from tests.support.api import problem, raise_
-from trainshed_service.api import reader, replies
-from trainshed_service.api.replies import Body, BodyCache, read_reply
+from tests.support.api import problem
+from trainshed_core.schemas.service import Ticket
+from trainshed_service.api import replies
+from trainshed_service.api.replies import BodyCache
 
-
-def request(host="192.0.2.1", accepts="gzip, br", path="/"):
-    headers = [(b"accept-encoding", accepts.encode())]
-    scope = {"type": "http", "path": path, "query_string": b"", "route": None}
-    return Request(scope | {"client": (host, 1), "headers": headers})
+# Uvicorn believes a proxy on loopback.
+FROM_AFAR = {"X-Forwarded-For": "192.0.2.1"}
 
 
-def test_a_large_answer_to_another_machine_is_gzipped():
-    response = read_reply(request(), Body(b"1" * 5000))
-    assert response.headers["content-encoding"] == "gzip"
-    assert gzip.decompress(response.body) == b"1" * 5000
+@pytest.fixture(scope="module")
+def job(api):
+    job = api.start()
+    job.log_losses(range(200))
+    job.checkpoint(199, model=bytes(50_000))
+    return job
+
+
+@pytest.mark.parametrize("call", ["/events", "/history", "/events/export"])
+def test_a_large_answer_to_another_machine_is_gzipped(api, job, call):
+    far, near = api.http.get(job.path + call, headers=FROM_AFAR), api.http.get(job.path + call)
+    assert far.headers["content-encoding"] == "gzip"
+    assert "content-encoding" not in near.headers
+    assert (far.content, far.headers.get("etag")) == (near.content, near.headers.get("etag"))
 
 
 @pytest.mark.parametrize(
-    ("options", "size"),
-    [
-        ({}, 100),
-        ({"host": "127.0.0.1"}, 5000),
-        ({"accepts": ""}, 5000),
-        ({"accepts": "gzip;q=0"}, 5000),
-    ],
+    ("call", "accepts"), [("/series", "gzip"), ("/model", "gzip"), ("/events", "identity")]
 )
-def test_nothing_else_is(options, size):
-    assert read_reply(request(**options), Body(b"1" * size)).body == b"1" * size
+def test_nothing_else_is(api, job, call, accepts):
+    response = api.http.get(job.path + call, headers=FROM_AFAR | {"Accept-Encoding": accepts})
+    assert response.status_code == 200
+    assert "content-encoding" not in response.headers
+
+
+def test_each_call_that_declares_a_304_gives_one(api, job):
+    paths = api.http.get("/openapi.json").json()["paths"]
+    tagged = [path for path in paths if "304" in paths[path].get("get", {}).get("responses", ())]
+    assert len(tagged) >= 13
+    for path in tagged:
+        query = {"job": job.id} if path == "/v1/history" else {}
+        url = httpx.URL(path.replace("{job_id}", job.id), params=query)
+        if "{" in url.path:
+            continue
+        etag = api.http.get(url).headers["etag"]
+        again = api.http.get(url, headers={"If-None-Match": etag})
+        assert (again.status_code, again.content, again.headers["etag"]) == (304, b"", etag), path
+        assert api.http.get(url, headers={"If-None-Match": 'W/"other"'}).status_code == 200
+
+
+def test_an_etag_spares_no_check_and_hides_no_change(api):
+    job = api.start()
+    held = {"If-None-Match": api.http.get(job.path).headers["etag"]}
+    problem(api.http.get(job.path, headers=held | {"Authorization": "Bearer wrong"}), 401)
+    job.finish()
+    assert api.http.get(job.path, headers=held).json()["state"] == "succeeded"
+    assert api.http.delete(job.path).status_code == 204
+    problem(api.http.get(job.path, headers=held), 404)
 
 
 def test_the_cache_drops_what_was_used_longest_ago(monkeypatch):
     monkeypatch.setattr(replies, "CACHE_BYTES", 25_000)
     cache, made = BodyCache(), []
     for key in "abacab":
-        cache.get(key, 0, lambda key=key: made.append(key) or bytes(10_000))
+        cache.get(key, 0, lambda key=key: made.append(key) or Ticket(url="x" * 10_000))
     assert made == ["a", "b", "c", "b"]
-
-
-def test_requests_share_a_query_only_until_it_begins(monkeypatch):
-    monkeypatch.setattr(reader, "READING_THREADS", 1)
-    began, release, numbers = threading.Event(), threading.Event(), iter(range(10))
-
-    def query():
-        number = next(numbers)
-        began.set()
-        release.wait(30)
-        return b"%d" % number
-
-    async def ask():
-        shared = reader.Reader()
-        early = asyncio.create_task(shared.answer(request(), query))
-        await asyncio.to_thread(began.wait, 30)
-        late = [asyncio.create_task(shared.answer(request(path=path), query)) for path in "///x"]
-        await asyncio.sleep(0)
-        release.set()
-        return [response.body for response in await asyncio.gather(early, *late)]
-
-    assert asyncio.run(ask()) == [b"0", b"1", b"1", b"1", b"2"]
-
-
-def test_a_repeated_poll_skips_the_router_but_no_check_and_no_change(api, monkeypatch):
-    job = api.start()
-    assert api.http.get(job.path).json()["state"] == "running"
-    job.finish()
-    with monkeypatch.context() as patch:
-        patch.setattr("fastapi.routing.solve_dependencies", raise_(AssertionError("routed")))
-        assert api.http.get(job.path).json()["state"] == "succeeded"
-    problem(api.http.get(job.path, headers={"Authorization": "Bearer wrong"}), 401)
-    assert api.http.delete(job.path).status_code == 204
-    problem(api.http.get(job.path), 404)

@@ -5,6 +5,7 @@ import sys
 import httpx
 import pytest
 
+from trainshed_service.api.middleware import GZIP_FROM_BYTES
 from trainshed_service.dashboard.assets import STATIC
 
 
@@ -38,7 +39,8 @@ def test_assets_are_compressed_and_kept_for_ever(stranger):
     assert any(path.endswith("/plotly.min.js") for path in assets)
     for path in assets:
         response = stranger.get(path)
-        assert response.headers["Content-Encoding"] == "gzip"
+        is_large = len(response.content) >= GZIP_FROM_BYTES
+        assert response.headers.get("Content-Encoding") == ("gzip" if is_large else None)
         assert "immutable" in response.headers["Cache-Control"]
 
 

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from charset_normalizer import from_bytes
 from ruamel.yaml import YAML
@@ -44,13 +44,18 @@ _TOO_LONG = f"YAML may hold {MAX_YAML_VALUES:,} values; use JSON, or put large d
 _TOO_MANY = f"the config has more than {MAX_VALUES:,} values; put large data in an upload"
 
 
+class Parsed(NamedTuple):
+    values: dict[str, Any]
+    lines: dict[str, int]
+    """For YAML, the line of each dotted field."""
+
+
 def parse_config_text(data: bytes) -> dict[str, Any]:
     """The mapping that a config file holds. Raises `ConfigError`."""
-    return parse_with_lines(data)[0]
+    return parse_with_lines(data).values
 
 
-def parse_with_lines(data: bytes) -> tuple[dict[str, Any], dict[str, int]]:
-    """The mapping and, for YAML, the line of each dotted field."""
+def parse_with_lines(data: bytes) -> Parsed:
     if len(data) > MAX_CONFIG_BYTES:
         raise _error(f"the config is larger than {MAX_CONFIG_BYTES:,} bytes")
     text = _decode(data)
@@ -59,7 +64,7 @@ def parse_with_lines(data: bytes) -> tuple[dict[str, Any], dict[str, int]]:
     if not isinstance(config, dict):
         found = "is empty" if config is None else "is not a mapping"
         raise _error(f"the config {found}; it needs keys such as `model: ...` and `data: ...`")
-    return config, reader.lines
+    return Parsed(config, reader.lines)
 
 
 def _decode(data: bytes) -> str:

@@ -1,5 +1,6 @@
 """Problem documents, and the answers that are about the service rather than a job."""
 
+from enum import StrEnum
 from typing import Literal
 
 from pydantic import Field
@@ -7,6 +8,14 @@ from pydantic import Field
 from trainshed_core.schemas.base import Schema
 
 Access = Literal["write", "read"]
+
+
+class Role(StrEnum):
+    """Each may do all that those before it may."""
+
+    VIEWER = "viewer"
+    MEMBER = "member"
+    ADMIN = "admin"
 
 
 class FieldError(Schema):
@@ -17,7 +26,7 @@ class FieldError(Schema):
     """The line of the body, from 1, where it is known."""
 
 
-class Problem(Schema):
+class ProblemDocument(Schema):
     """An error, as RFC 9457 has it."""
 
     type: str = "about:blank"

@@ -5,16 +5,17 @@ from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Query, Response
+from pydantic import BaseModel
 
 from trainshed_core.at import Operation
 from trainshed_core.events import MAX_SERIES_NAME
 from trainshed_core.schemas.comparison import MAX_COMPARED, Histories
 from trainshed_core.schemas.history import MAX_POINTS, Epochs, History, HistoryRow, SeriesList
 from trainshed_service.api import exports
-from trainshed_service.api.context import Api, Context, Iteration, JobId
-from trainshed_service.api.openapi import answers
-from trainshed_service.api.replies import Body, Content
+from trainshed_service.api.dependencies import Api, ForViewers, Iteration, JobId
+from trainshed_service.api.openapi import also
+from trainshed_service.api.replies import RawJson
 from trainshed_service.errors import Invalid
 
 MAX_COMPARED_POINTS = 1_000_000
@@ -35,11 +36,11 @@ Curve = tuple[str, Operation, int, int | None, int | None, int | None]
 
 @router.get(
     "/jobs/{job_id}/history",
-    responses=answers(History | list[HistoryRow], 304, files=exports.MEDIA_TYPES.values()),
+    response_model=History | list[HistoryRow],
+    responses=also(304, files=exports.MEDIA_TYPES.values()),
 )
 async def get_history(
-    api: Api,
-    request: Request,
+    api: ForViewers,
     job_id: JobId,
     name: Name = "loss",
     operation: Operation = Operation.TRAINING,
@@ -60,16 +61,15 @@ async def get_history(
         return api.store.history.history(job_id, *curve)
 
     if format == "json":
-        return await api.reader.answer(request, lambda: _curve(api, job_id, curve))
+        return RawJson(await api.read(lambda: _curve(api, job_id, curve)))
     if format == "rows":
-        return await api.reader.answer(request, lambda: msgspec.json.encode(history().rows()))
-    return await api.reader.run(lambda: exports.export_history(history(), job_id, format))
+        return RawJson(await api.read(lambda: msgspec.json.encode(history().rows())))
+    return await api.read(lambda: exports.export_history(history(), job_id, format))
 
 
-@router.get("/history", responses=answers(Histories, 304, 404))
+@router.get("/history", response_model=Histories, responses=also(304, 404))
 async def compare_histories(
-    api: Api,
-    request: Request,
+    api: ForViewers,
     job: Annotated[list[str], Query(min_length=1, max_length=MAX_COMPARED, description="Job ids.")],
     name: Name = "loss",
     operation: Operation = Operation.TRAINING,
@@ -87,30 +87,30 @@ async def compare_histories(
         raise Invalid({"points": f"should be at most {most} for {len(job_ids)} jobs"})
 
     def query() -> bytes:
-        curves = {job_id: msgspec.Raw(_curve(api, job_id, curve).content) for job_id in job_ids}
+        curves = {job_id: msgspec.Raw(_curve(api, job_id, curve)) for job_id in job_ids}
         return msgspec.json.encode({"histories": curves})
 
-    return await api.reader.answer(request, query)
+    return RawJson(await api.read(query))
 
 
-@router.get("/jobs/{job_id}/epochs", responses=answers(Epochs, 304))
-async def get_epochs(api: Api, request: Request, job_id: JobId) -> Response:
+@router.get("/jobs/{job_id}/epochs", response_model=Epochs, responses=also(304))
+async def get_epochs(api: ForViewers, job_id: JobId) -> Response:
     """Each epoch's mean loss and its last validation."""
     epochs = partial(api.store.history.epochs, job_id)
-    return await api.reader.answer(request, lambda: _cached(api, job_id, "epochs", epochs))
+    return RawJson(await api.read(lambda: _cached(api, job_id, "epochs", epochs)))
 
 
-@router.get("/jobs/{job_id}/series", responses=answers(SeriesList, 304))
-async def get_series(api: Api, request: Request, job_id: JobId) -> Response:
+@router.get("/jobs/{job_id}/series", response_model=SeriesList, responses=also(304))
+async def get_series(api: ForViewers, job_id: JobId) -> Response:
     """The series that the job has logged."""
     series = partial(api.store.history.series, job_id)
-    return await api.reader.answer(request, lambda: _cached(api, job_id, "series", series))
+    return RawJson(await api.read(lambda: _cached(api, job_id, "series", series)))
 
 
-def _curve(api: Context, job_id: str, curve: Curve) -> Body:
+def _curve(api: Api, job_id: str, curve: Curve) -> bytes:
     api.backend.scheduler.watch(job_id)
     return _cached(api, job_id, curve, partial(api.store.history.history, job_id, *curve))
 
 
-def _cached(api: Context, job_id: str, what: Curve | str, make: Callable[[], Content]) -> Body:
+def _cached(api: Api, job_id: str, what: Curve | str, make: Callable[[], BaseModel]) -> bytes:
     return api.cache.get((job_id, what), api.store.events.version(job_id), make)

@@ -15,9 +15,18 @@ from trainshed_core.schemas.events import MAX_PAGE, EventPage
 from trainshed_core.schemas.jobs import ACTIVE, State
 from trainshed_core.schemas.logs import LogPage
 from trainshed_service.api import exports
-from trainshed_service.api.context import After, Api, Attempt, Context, Cursor, Epoch, JobId, Rank
-from trainshed_service.api.openapi import answers
-from trainshed_service.api.replies import Body, read_reply
+from trainshed_service.api.dependencies import (
+    After,
+    Api,
+    Attempt,
+    Cursor,
+    Epoch,
+    ForViewers,
+    JobId,
+    Rank,
+)
+from trainshed_service.api.openapi import also
+from trainshed_service.api.replies import RawJson
 
 MAX_WAIT_SECONDS = 30
 
@@ -35,14 +44,14 @@ Wait = Annotated[
 
 
 class _Found(NamedTuple):
-    body: Body
+    body: bytes
     cursor: str
-    has_news: bool
+    has_entries: bool
 
 
-@router.get("/events", responses=answers(EventPage, 304))
+@router.get("/events", response_model=EventPage, responses=also(304))
 async def get_events(
-    api: Api,
+    api: ForViewers,
     request: Request,
     job_id: JobId,
     name: Name = None,
@@ -60,14 +69,16 @@ async def get_events(
     def find(after: str | None) -> _Found:
         api.backend.scheduler.watch(job_id)
         page = api.store.events.page(job_id, name, operation, rank, epoch, attempt, after, limit)
-        return _Found(Body(page.json()), page.cursor, bool(page.events or page.more or page.rewind))
+        return _Found(page.json(), page.cursor, bool(page.events or page.more or page.rewind))
 
     return await _poll(api, request, job_id, find, after or cursor, wait)
 
 
-@router.get("/events/export", responses=answers({}, files=exports.MEDIA_TYPES.values()))
+@router.get(
+    "/events/export", response_class=Response, responses=also(files=exports.MEDIA_TYPES.values())
+)
 async def export_events(
-    api: Api,
+    api: ForViewers,
     job_id: JobId,
     format: exports.Format = "csv",
     name: Name = None,
@@ -82,12 +93,12 @@ async def export_events(
         batches = api.store.events.export(job_id, name, operation, rank, epoch, attempt)
         return exports.export_events(batches, job_id, format)
 
-    return await api.reader.run(begin)
+    return await api.read(begin)
 
 
-@router.get("/logs", responses=answers(LogPage, 304))
+@router.get("/logs", response_model=LogPage, responses=also(304))
 async def get_logs(
-    api: Api,
+    api: ForViewers,
     request: Request,
     job_id: JobId,
     rank: Rank = None,
@@ -106,13 +117,13 @@ async def get_logs(
     def find(after: str | None) -> _Found:
         api.backend.scheduler.watch(job_id)
         page = api.store.logs.page(job_id, rank, attempt, after, limit, tail)
-        return _Found(Body(msgspec.json.encode(page)), page.cursor, bool(page.lines or page.more))
+        return _Found(msgspec.json.encode(page), page.cursor, bool(page.lines or page.more))
 
     return await _poll(api, request, job_id, find, after or cursor, wait)
 
 
 async def _poll(
-    api: Context,
+    api: Api,
     request: Request,
     job_id: str,
     find: Callable[[str | None], _Found],
@@ -121,7 +132,7 @@ async def _poll(
 ) -> Response:
     """The next page, as soon as it holds something or there is no more reason to wait."""
     if not wait:
-        return await api.reader.answer(request, lambda: find(after).body)
+        return RawJson(await api.read(lambda: find(after).body))
     changes = api.backend.changes
     now = asyncio.get_running_loop().time
     deadline = now() + wait
@@ -132,13 +143,13 @@ async def _poll(
         may_wait = may_wait and api.store.jobs.state(job_id) in (State.QUEUED, *ACTIVE)
         found = find(after)
         after = found.cursor
-        return None if may_wait and not found.has_news else read_reply(request, found.body)
+        return None if may_wait and not found.has_entries else RawJson(found.body)
 
     with changes.watch(job_id) as changed:
         while True:
             changed.clear()
             may_wait = now() < deadline and not changes.closed
-            if response := await api.reader.run(partial(look, may_wait)):
+            if response := await api.read(partial(look, may_wait)):
                 return response
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline):

@@ -99,7 +99,7 @@ ANSWERS: dict[str, Any] = {
     "Job": _JOB,
     "JobPage": {"jobs": [_JOB], "cursor": None},
     "LogPage": {"lines": [_LINE], "cursor": "l1.1", "more": False, "dropped": 0},
-    "Problem": {
+    "ProblemDocument": {
         "type": "about:blank",
         "title": "Unprocessable Entity",
         "status": 422,

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Literal
 from fastapi import Response
 
 from trainshed_core.schemas.history import History, HistoryRow
-from trainshed_service.api.replies import download
+from trainshed_service.api.replies import PARQUET_TYPE, download
 from trainshed_service.store.events.formats import export_schema
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 Format = Literal["csv", "parquet"]
-MEDIA_TYPES = {"csv": "text/csv", "parquet": "application/vnd.apache.parquet"}
+MEDIA_TYPES = {"csv": "text/csv", "parquet": PARQUET_TYPE}
 
 _FORMULA_START = r"^(\s*[=+\-@＝＋－＠]|[\t\r\n])"  # noqa: RUF001
 

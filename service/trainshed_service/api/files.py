@@ -14,14 +14,15 @@ from trainshed_core.protocol import MODEL_FILE, FileInfo
 from trainshed_core.schemas.jobs import Artifact, Artifacts, Checkpoints
 from trainshed_core.storage import Storage
 from trainshed_service import layout
-from trainshed_service.api.context import Api, JobId
-from trainshed_service.api.openapi import BINARY_TYPE, answers
-from trainshed_service.api.replies import download
+from trainshed_service.api.dependencies import ForViewers, JobId
+from trainshed_service.api.openapi import also
+from trainshed_service.api.replies import BINARY_TYPE, download
 from trainshed_service.errors import NotFound
 
 _CHUNK_BYTES = 2**20
 _OPEN_TRIES = 3
 _ONE_RANGE = re.compile(r"bytes=([0-9]{0,19})-([0-9]{0,19})", re.IGNORECASE)
+_DOWNLOAD = also(206, 416, files=[BINARY_TYPE])
 
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["files"])
 
@@ -32,19 +33,16 @@ class _Stored(NamedTuple):
     save_as: str
 
 
-@router.get("/checkpoints", responses=answers(Checkpoints, 304))
-async def list_checkpoints(api: Api, request: Request, job_id: JobId) -> Response:
+@router.get("/checkpoints", responses=also(304))
+async def list_checkpoints(api: ForViewers, job_id: JobId) -> Checkpoints:
     """The checkpoints that are kept."""
-
-    def query() -> Checkpoints:
-        return Checkpoints(checkpoints=[c.describe() for c in api.store.checkpoints.of(job_id)])
-
-    return await api.reader.answer(request, query)
+    kept = await api.read(lambda: api.store.checkpoints.of(job_id))
+    return Checkpoints(checkpoints=[checkpoint.describe() for checkpoint in kept])
 
 
-@router.get("/model", responses=answers({}, 206, 416, files=[BINARY_TYPE]))
+@router.get("/model", response_class=Response, responses=_DOWNLOAD)
 async def download_model(
-    api: Api,
+    api: ForViewers,
     request: Request,
     job_id: JobId,
     checkpoint: Annotated[
@@ -67,20 +65,16 @@ async def download_model(
     return await to_thread.run_sync(_send, request, api.backend.storage, find)
 
 
-@router.get("/artifacts", responses=answers(Artifacts, 304))
-async def list_artifacts(api: Api, request: Request, job_id: JobId) -> Response:
+@router.get("/artifacts", responses=also(304))
+async def list_artifacts(api: ForViewers, job_id: JobId) -> Artifacts:
     """The files that the job wrote to `run.artifact_dir`, predictions among them."""
-
-    def query() -> Artifacts:
-        files = api.store.files.of(job_id, "artifacts")
-        return Artifacts(artifacts=[Artifact(name=file.name, size=file.size) for file in files])
-
-    return await api.reader.answer(request, query)
+    files = await api.read(lambda: api.store.files.of(job_id, "artifacts"))
+    return Artifacts(artifacts=[Artifact(name=file.name, size=file.size) for file in files])
 
 
-@router.get("/artifacts/{name:path}", responses=answers({}, 206, 416, files=[BINARY_TYPE]))
+@router.get("/artifacts/{name:path}", response_class=Response, responses=_DOWNLOAD)
 async def download_artifact(
-    api: Api,
+    api: ForViewers,
     request: Request,
     job_id: JobId,
     name: Annotated[str, Path(examples=["predictions.csv"])],

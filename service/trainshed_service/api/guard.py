@@ -1,18 +1,14 @@
-"""What every request passes first: the token check, before any of its body is read."""
+"""What every request passes first: the token check, before it is routed or its body is read."""
 
-import hmac
 import time
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trainshed_core.config.problems import Problem
-from trainshed_core.schemas.service import Access
-from trainshed_service.api.context import Context
+from trainshed_service.api.callers import STRANGER, identify
+from trainshed_service.api.dependencies import Api
 from trainshed_service.api.problems import problem_response
-
-ACCESS = "trainshed.access"
-"""The key of the scope that holds what the caller may do."""
 
 _HEADERS = {
     b"x-content-type-options": b"nosniff",
@@ -31,17 +27,11 @@ def needs_token(path: str) -> bool:
 
 
 class Guard:
-    """Checks tokens, adds the security headers and counts requests."""
+    """Finds who is calling, adds the security headers and counts requests."""
 
-    def __init__(self, app: ASGIApp, context: Context) -> None:
+    def __init__(self, app: ASGIApp, api: Api) -> None:
         self._app = app
-        self._context = context
-        backend = context.backend
-        tokens: dict[Access, str | None] = {
-            "read": backend.settings.read_token,
-            "write": backend.token,
-        }
-        self._tokens = {access: token.encode() for access, token in tokens.items() if token}
+        self._api = api
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -57,40 +47,32 @@ class Guard:
                 added = [header for header in defaults.items() if header[0] not in own]
                 message["headers"] = [*message["headers"], *added]
                 seconds = time.perf_counter() - started
-                self._context.metrics.observe(scope, message["status"], seconds)
+                self._api.metrics.observe(scope, message["status"], seconds)
             await send(message)
 
-        response = None
+        refusal = None
         if guarded:
-            refusal = self._admit(scope, path) or _tidy_query(scope)
-            response = refusal or await self._context.reader.answer_again(scope)
-        await (response or self._app)(scope, receive, send_with_headers)
+            refusal = await self._authenticate(scope, path) or _tidy_query(scope)
+        await (refusal or self._app)(scope, receive, send_with_headers)
 
-    def _admit(self, scope: Scope, path: str) -> Response | None:
-        """Note what the caller may do, or give the answer that turns it away."""
+    async def _authenticate(self, scope: Scope, path: str) -> Response | None:
+        """Set `request.user`, or give the 401. What the caller may do is each route's to say."""
         header = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
         scheme, _, token = header.partition(b" ")
-        access: Access | None = None
+        caller = STRANGER
         if scheme.lower() == b"bearer":
-            for kind, expected in self._tokens.items():
-                if hmac.compare_digest(token.strip(), expected):
-                    access = kind
+            caller = await identify(self._api.backend, token.strip())
         query, found, ticket = scope["query_string"].rpartition(b"ticket=")
         if found and query[-1:] in (b"", b"&") and scope["method"] in ("GET", "HEAD"):
             scope["query_string"] = query[:-1]
-            if self._context.tickets.redeem(ticket, path, query[:-1]):
-                access = access or "read"
-            elif not access:
+            maker = self._api.tickets.redeem(ticket, path, query[:-1])
+            caller = caller if caller.role else maker
+            if not caller.role:
                 return _unauthorized("this link has been used or has expired; ask for a new one")
-        if not access:
+        if not caller.role:
             what = "the token is wrong" if token else "this call needs a token"
             return _unauthorized(f"{what}; send the service's as `Authorization: Bearer TOKEN`")
-        # A ticket changes nothing, and lets nobody read more than its maker can.
-        if access == "read" and scope["method"] not in ("GET", "HEAD") and path != "/v1/tickets":
-            return problem_response(
-                403, "the read token may only GET; use the service's main token"
-            )
-        scope[ACCESS] = access
+        scope["user"] = caller
         return None
 
 

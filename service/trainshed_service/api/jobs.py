@@ -7,21 +7,20 @@ from functools import partial
 from typing import Annotated
 
 from anyio import to_thread
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, Query, Response
 from pydantic import BeforeValidator, Field
 
 from trainshed_core.config import JobConfig
 from trainshed_core.config.base import Section
 from trainshed_core.config.job import Labels, Name, Priority
-from trainshed_core.config.parsing import parse_config_text
-from trainshed_core.config.validation import validate
+from trainshed_core.config.json_schema import posted_schema
+from trainshed_core.config.parsing import Parsed
 from trainshed_core.schemas.jobs import Job, JobPage, State, Timeline
 from trainshed_service import housekeeping, submission
 from trainshed_service.api import examples
-from trainshed_service.api.bodies import small_body
-from trainshed_service.api.context import After, Api, Context, Cursor, JobId
-from trainshed_service.api.openapi import answers, takes
-from trainshed_service.api.replies import json_reply
+from trainshed_service.api.bodies import Document, UncheckedDocument
+from trainshed_service.api.dependencies import After, Api, Cursor, ForMembers, ForViewers, JobId
+from trainshed_service.api.openapi import also
 from trainshed_service.backend import Backend
 from trainshed_service.errors import ServiceError
 
@@ -45,15 +44,13 @@ class JobChange(Section):
     """Multiplies the configured learning rates, in place of any earlier scale."""
 
 
-@router.post(
-    "",
-    status_code=201,
-    responses=answers({201: Job, 200: Job}, 409),
-    openapi_extra=takes(JobConfig, examples.CONFIGS),
-)
+@router.post("", status_code=201, responses={200: {"model": Job}} | also(409))
 async def submit_job(
-    api: Api,
-    request: Request,
+    api: ForMembers,
+    config: Annotated[
+        Parsed, Depends(UncheckedDocument(JobConfig, examples.CONFIGS, schema=posted_schema))
+    ],
+    response: Response,
     dry_run: Annotated[
         bool, Query(description="Only check it, and answer 200 with the job that it would be.")
     ] = False,
@@ -65,27 +62,25 @@ async def submit_job(
             description="A request that repeats the key gets the first one's job.",
         ),
     ] = None,
-) -> Response:
+) -> Job:
     """Queue a job from a config in JSON or YAML."""
-    body = await small_body(request)
-    job = await to_thread.run_sync(submission.submit, api.backend, body, key, dry_run)
+    job = await to_thread.run_sync(submission.submit, api.backend, config, key, dry_run)
     if dry_run:
-        return json_reply(job)
+        response.status_code = 200
+        return job
     api.backend.scheduler.start()
     api.changed(job.id)
-    response = json_reply(job, 201)
     response.headers["Location"] = f"/v1/jobs/{job.id}"
-    return response
+    return job
 
 
 def _split_commas(values: list[str]) -> list[str]:
     return [part for value in values for part in value.split(",")]
 
 
-@router.get("", responses=answers(JobPage, 304))
+@router.get("", responses=also(304))
 async def list_jobs(
-    api: Api,
-    request: Request,
+    api: ForViewers,
     state: Annotated[
         list[State] | None,
         BeforeValidator(_split_commas),
@@ -101,9 +96,8 @@ async def list_jobs(
     after: After = None,
     cursor: Cursor = None,
     limit: Limit = 100,
-) -> Response:
+) -> JobPage:
     """Jobs, the newest first."""
-
     query = partial(
         api.store.jobs.page,
         states=set(state or ()),
@@ -112,7 +106,7 @@ async def list_jobs(
         after=after or cursor,
         limit=limit,
     )
-    return await api.reader.answer(request, query)
+    return await api.read(query)
 
 
 def _label_filter(text: str) -> tuple[str, str | None]:
@@ -120,58 +114,53 @@ def _label_filter(text: str) -> tuple[str, str | None]:
     return key, value if found else None
 
 
-@router.get("/{job_id}", responses=answers(Job, 304))
-async def get_job(api: Api, request: Request, job_id: JobId) -> Response:
+@router.get("/{job_id}", responses=also(304))
+async def get_job(api: ForViewers, job_id: JobId) -> Job:
     """A job, with its state, progress and latest values."""
-    return await api.reader.answer(request, lambda: api.store.jobs.get(job_id))
+    return await api.read(lambda: api.store.jobs.get(job_id))
 
 
-@router.patch(
-    "/{job_id}", responses=answers(Job, 409), openapi_extra=takes(JobChange, examples.CHANGES)
-)
-async def update_job(api: Api, request: Request, job_id: JobId) -> Response:
+@router.patch("/{job_id}", responses=also(409))
+async def update_job(
+    api: ForMembers,
+    job_id: JobId,
+    change: Annotated[JobChange, Depends(Document(JobChange, examples.CHANGES))],
+) -> Job:
     """Rename or relabel a job, or change its priority or learning rate while it runs."""
-    body = await small_body(request)
-
-    def update(job_id: str) -> Job:
-        change = validate(JobChange, parse_config_text(body))
-        return api.store.jobs.update(job_id, **dict(change))
-
-    return await _change(api, update, job_id)
+    return await _change(api, partial(api.store.jobs.update, **dict(change)), job_id)
 
 
-@router.post("/{job_id}/cancel", responses=answers(Job, 409))
-async def cancel_job(api: Api, job_id: JobId) -> Response:
+@router.post("/{job_id}/cancel", responses=also(409))
+async def cancel_job(api: ForMembers, job_id: JobId) -> Job:
     """End a job for good. It keeps its events, logs and checkpoints."""
     return await _change(api, api.store.jobs.cancel, job_id)
 
 
-@router.post("/{job_id}/pause", responses=answers(Job, 409))
-async def pause_job(api: Api, job_id: JobId) -> Response:
+@router.post("/{job_id}/pause", responses=also(409))
+async def pause_job(api: ForMembers, job_id: JobId) -> Job:
     """Free a job's devices. A running job stays `running` until it has taken a checkpoint."""
     return await _change(api, api.store.jobs.pause, job_id)
 
 
-@router.post("/{job_id}/resume", responses=answers(Job, 409))
-async def resume_job(api: Api, job_id: JobId) -> Response:
+@router.post("/{job_id}/resume", responses=also(409))
+async def resume_job(api: ForMembers, job_id: JobId) -> Job:
     """Queue a paused or failed job again, to go on from its last checkpoint."""
-    response = await _change(api, api.store.jobs.resume, job_id)
+    job = await _change(api, api.store.jobs.resume, job_id)
     api.backend.scheduler.start()
-    return response
+    return job
 
 
-async def _change(api: Context, action: Callable[[str], Job], job_id: str) -> Response:
+async def _change(api: Api, action: Callable[[str], Job], job_id: str) -> Job:
     job = await to_thread.run_sync(action, job_id)
     api.changed(job_id)
-    return json_reply(job)
+    return job
 
 
-@router.delete("/{job_id}", status_code=204, responses=answers({}, 409))
-async def delete_job(api: Api, job_id: JobId) -> Response:
+@router.delete("/{job_id}", status_code=204, response_class=Response, responses=also(409))
+async def delete_job(api: ForMembers, job_id: JobId) -> None:
     """Remove a job that has ended, with all its data."""
     await to_thread.run_sync(_delete, api.backend, job_id)
     api.changed(job_id)
-    return Response(status_code=204)
 
 
 def _delete(backend: Backend, job_id: str) -> None:
@@ -184,15 +173,13 @@ def _delete(backend: Backend, job_id: str) -> None:
         _log.warning("The data of deleted job %s will be removed later: %s", job_id, error)
 
 
-@router.get("/{job_id}/timeline", responses=answers(Timeline, 304))
+@router.get("/{job_id}/timeline", responses=also(304))
 async def get_timeline(
-    api: Api,
-    request: Request,
+    api: ForViewers,
     job_id: JobId,
     after: After = None,
     cursor: Cursor = None,
     limit: Limit = MAX_JOBS,
-) -> Response:
+) -> Timeline:
     """State changes, attempts, failures, checkpoints and changes, each with its reason."""
-    query = partial(api.store.timeline.page, job_id, after or cursor, limit)
-    return await api.reader.answer(request, query)
+    return await api.read(lambda: api.store.timeline.page(job_id, after or cursor, limit))

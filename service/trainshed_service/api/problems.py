@@ -19,6 +19,7 @@ from trainshed_service import errors
 PROBLEM_TYPE = "application/problem+json"
 
 _STATUSES = {
+    errors.Forbidden: 403,
     errors.NotFound: 404,
     errors.Conflict: 409,
     errors.TooLarge: 413,
@@ -33,7 +34,7 @@ def problem_response(
     problems: Sequence[Problem] = (),
     headers: Mapping[str, str] | None = None,
 ) -> Response:
-    document = service.Problem(
+    document = service.ProblemDocument(
         title=HTTPStatus(status).phrase,
         status=status,
         detail=_encodable(detail),

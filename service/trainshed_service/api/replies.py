@@ -1,107 +1,55 @@
-"""Answers: JSON that is serialised once, with ETags, and files to download."""
+"""Answers that no model serialises: JSON that is ready to send, and files to download."""
 
-import gzip
-import hashlib
 import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from functools import cached_property
 from urllib.parse import quote
 
-from fastapi import Request, Response
+from fastapi import Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 JSON_TYPE = "application/json"
+BINARY_TYPE = "application/octet-stream"
+PARQUET_TYPE = "application/vnd.apache.parquet"
 CACHE_BYTES = 32 * 2**20
-GZIP_FROM_BYTES = 4096
 
 _ENTRY_BYTES = 1024
-_LOOPBACK = ("127.0.0.1", "::1")
 
 
-class Body:
-    """JSON that is ready to send."""
+class RawJson(Response):
+    """Bytes that are JSON already. The route names their type as its `response_model`."""
 
-    def __init__(self, content: bytes) -> None:
-        self.content = content
-
-    @staticmethod
-    def of(content: "Content") -> "Body":
-        if isinstance(content, BaseModel):
-            return Body(content.__pydantic_serializer__.to_json(content))
-        return content if isinstance(content, Body) else Body(content)
-
-    def prepared(self, compress: bool) -> "Body":
-        """Do now, off the event loop, what `read_reply` will need."""
-        _ = self.etag, compress and self.gzipped
-        return self
-
-    @cached_property
-    def etag(self) -> str:
-        # Weak, since the gzipped body has it too.
-        return f'W/"{hashlib.sha256(self.content).hexdigest()[:24]}"'
-
-    @cached_property
-    def gzipped(self) -> bytes | None:
-        """None where it is too small to gain anything."""
-        if len(self.content) < GZIP_FROM_BYTES:
-            return None
-        return gzip.compress(self.content, compresslevel=1, mtime=0)
-
-
-Content = Body | BaseModel | bytes
+    media_type = JSON_TYPE
 
 
 class BodyCache:
-    """The newest answers, so that many viewers of one curve cost little more than one."""
+    """The newest answers as JSON, so that many viewers of one curve cost little more than one."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[Hashable, tuple[Hashable, Body]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, tuple[Hashable, bytes]] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable, version: Hashable, make: Callable[[], Content]) -> Body:
+    def get(self, key: Hashable, version: Hashable, make: Callable[[], BaseModel]) -> bytes:
         """Read `version` first: then a change while `make` runs can only cause one more miss."""
         with self._lock:
             if (entry := self._entries.get(key)) and entry[0] == version:
                 self._entries.move_to_end(key)
                 return entry[1]
-        body = Body.of(make())
+        body = make().model_dump_json().encode()
         with self._lock:
             self._forget(key)
             self._entries[key] = version, body
-            self._size += len(body.content) + _ENTRY_BYTES
+            self._size += len(body) + _ENTRY_BYTES
             while self._size > CACHE_BYTES:
                 self._forget(next(iter(self._entries)))
         return body
 
     def _forget(self, key: Hashable) -> None:
         if entry := self._entries.pop(key, None):
-            self._size -= len(entry[1].content) + _ENTRY_BYTES
-
-
-def json_reply(content: BaseModel, status: int = 200) -> Response:
-    return Response(Body.of(content).content, status, media_type=JSON_TYPE)
-
-
-def read_reply(request: Request, body: Body) -> Response:
-    """The answer to a GET: 304 if the caller holds it already."""
-    headers = {"ETag": body.etag, "Cache-Control": "private, no-cache", "Vary": "Accept-Encoding"}
-    held = request.headers.get("if-none-match", "")
-    if held == "*" or body.etag[2:] in held:
-        return Response(status_code=304, headers=headers)
-    if gzip_pays(request) and body.gzipped:
-        return Response(body.gzipped, 200, headers | {"Content-Encoding": "gzip"}, JSON_TYPE)
-    return Response(body.content, 200, headers, JSON_TYPE)
-
-
-def gzip_pays(request: Request) -> bool:
-    """On this machine it would only take cores from training."""
-    is_local = request.client is not None and request.client.host in _LOOPBACK
-    accepted = request.headers.get("accept-encoding", "")
-    return not is_local and bool(re.search(r"gzip(?!\s*;\s*q=0(?!\.0*[1-9]))", accepted))
+            self._size -= len(entry[1]) + _ENTRY_BYTES
 
 
 def download(

@@ -1,26 +1,24 @@
 """Calls about the service itself."""
 
+from functools import cache
 from typing import Annotated, Any
 
-from anyio import to_thread
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import Field
 
 from trainshed_core.config.base import Section
-from trainshed_core.config.parsing import parse_config_text
-from trainshed_core.config.validation import validate
+from trainshed_core.config.json_schema import schema_document
 from trainshed_core.schemas.cluster import Cluster
-from trainshed_core.schemas.service import Health, Identity, Ticket
+from trainshed_core.schemas.service import Health, Identity, Role, Ticket
 from trainshed_service.api import examples
-from trainshed_service.api.bodies import small_body
-from trainshed_service.api.context import Api, Context
-from trainshed_service.api.guard import ACCESS
-from trainshed_service.api.openapi import answers, config_schema, takes
-from trainshed_service.api.replies import Body, json_reply, read_reply
+from trainshed_service.api.bodies import Document
+from trainshed_service.api.dependencies import Api, ForViewers
+from trainshed_service.api.openapi import also
 from trainshed_service.errors import Unavailable
 
 _MAX_TICKET_REQUEST_BYTES = 8192
+_config_schema = cache(schema_document)
 
 router = APIRouter(tags=["service"])
 
@@ -30,17 +28,16 @@ class TicketRequest(Section):
     """What to download, with its query."""
 
 
-@router.get("/healthz", responses=answers(Health))
-async def check_health() -> Response:
+@router.get("/healthz")
+async def check_health() -> Health:
     """Whether the service is alive."""
-    return json_reply(Health(status="alive"))
+    return Health(status="alive")
 
 
-@router.get("/readyz", responses=answers(Health, 503))
-async def check_readiness(request: Request) -> Response:
+@router.get("/readyz", responses=also(503))
+async def check_readiness(request: Request) -> Health:
     """Whether a job can start without delay."""
-    # Not by `Api`, since probes add parameters of their own.
-    api: Context = request.app.state.context
+    api: Api = request.app.state.api  # Probes have no token.
     cluster = api.backend.scheduler.cluster
     if not cluster.ready:
         raise Unavailable(cluster.reason or "the devices are not ready yet")
@@ -53,40 +50,41 @@ async def check_readiness(request: Request) -> Response:
             # Without the database's address, since this call takes no token.
             raise Unavailable("the database does not answer") from None
 
-    await api.reader.run(ping)
-    return json_reply(Health(status="ready"))
+    await api.read(ping)
+    return Health(status="ready")
 
 
-@router.get("/v1/cluster", responses=answers(Cluster, 304))
-async def get_cluster(api: Api, request: Request) -> Response:
+@router.get("/v1/cluster", responses=also(304))
+async def get_cluster(api: ForViewers) -> Cluster:
     """The nodes, the devices, and which job holds each."""
-    return read_reply(request, Body.of(api.backend.scheduler.cluster))
+    return api.backend.scheduler.cluster
 
 
-@router.get("/metrics", responses=answers({}, files=["text/plain"]))
-async def get_metrics(api: Api) -> Response:
+@router.get("/metrics", response_class=Response, responses=also(files=["text/plain"]))
+async def get_metrics(api: ForViewers) -> Response:
     """Jobs, devices and requests, for Prometheus."""
-    text = await api.reader.run(lambda: api.metrics.render(api.backend))
+    text = await api.read(lambda: api.metrics.render(api.backend))
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-@router.get("/v1/schema", responses=answers(dict[str, Any], 304))
-def get_config_schema(request: Request) -> Response:
+@router.get("/v1/schema", responses=also(304))
+def get_config_schema() -> dict[str, Any]:
     """The config's JSON Schema, for editors."""
-    return read_reply(request, config_schema())
+    return _config_schema()
 
 
-@router.get("/v1/whoami", responses=answers(Identity))
-async def get_identity(_: Api, request: Request) -> Response:
+@router.get("/v1/whoami")
+async def get_identity(api: ForViewers) -> Identity:
     """What the token may do."""
-    return json_reply(Identity(access=request.scope[ACCESS]))
+    return Identity(access="write" if api.caller.has(Role.MEMBER) else "read")
 
 
-@router.post(
-    "/v1/tickets", responses=answers(Ticket), openapi_extra=takes(TicketRequest, examples.TICKETS)
-)
-async def make_ticket(api: Api, request: Request) -> Response:
-    """A link for one download without the token. The read token may ask for one too."""
-    body = await small_body(request, _MAX_TICKET_REQUEST_BYTES)
-    values = await to_thread.run_sync(parse_config_text, body)
-    return json_reply(Ticket(url=api.tickets.issue(validate(TicketRequest, values).path)))
+@router.post("/v1/tickets")
+async def make_ticket(
+    api: ForViewers,
+    asked: Annotated[
+        TicketRequest, Depends(Document(TicketRequest, examples.TICKETS, _MAX_TICKET_REQUEST_BYTES))
+    ],
+) -> Ticket:
+    """A link for one download without the token. It opens only what its maker may read."""
+    return Ticket(url=api.tickets.issue(asked.path, api.caller))

@@ -5,6 +5,8 @@ import time
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from trainshed_service.api.callers import STRANGER, Caller
+
 TICKET_SECONDS = 60
 MAX_TICKETS = 1000
 """Past this many unused tickets, the oldest go."""
@@ -14,6 +16,7 @@ class _Grant(NamedTuple):
     path: str
     query: str
     expires: float
+    maker: Caller
 
 
 class Tickets:
@@ -22,20 +25,19 @@ class Tickets:
     def __init__(self) -> None:
         self._grants: dict[bytes, _Grant] = {}
 
-    def issue(self, target: str) -> str:
+    def issue(self, target: str, maker: Caller) -> str:
         """`target`, a path with any query, as a URL that can be got once without a token."""
         path, _, query = quote(target, safe="/?&=%+:,").partition("?")
         if len(self._grants) >= MAX_TICKETS:
             del self._grants[next(iter(self._grants))]
         ticket = secrets.token_urlsafe(24)
         expires = time.monotonic() + TICKET_SECONDS
-        self._grants[ticket.encode()] = _Grant(unquote(path), unquote(query), expires)
+        self._grants[ticket.encode()] = _Grant(unquote(path), unquote(query), expires, maker)
         return f"{path}?{query}{'&' if query else ''}ticket={ticket}"
 
-    def redeem(self, ticket: bytes, path: str, query: bytes) -> bool:
+    def redeem(self, ticket: bytes, path: str, query: bytes) -> Caller:
+        """Who made the ticket, if it is unused and for this URL. Otherwise `STRANGER`."""
         grant = self._grants.pop(ticket, None)
-        return (
-            grant is not None
-            and (grant.path, grant.query) == (path, unquote(query))
-            and time.monotonic() < grant.expires
-        )
+        if grant is None or time.monotonic() >= grant.expires:
+            return STRANGER
+        return grant.maker if (grant.path, grant.query) == (path, unquote(query)) else STRANGER

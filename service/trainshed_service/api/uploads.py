@@ -9,14 +9,13 @@ from functools import partial
 from typing import Annotated
 
 from anyio import CancelScope, to_thread
-from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi import APIRouter, Path, Query, Request
 
 from trainshed_core.schemas.jobs import Upload
 from trainshed_service import housekeeping, layout
 from trainshed_service.api.bodies import body_chunks
-from trainshed_service.api.context import Api
-from trainshed_service.api.openapi import BINARY_BODY, answers
-from trainshed_service.api.replies import json_reply
+from trainshed_service.api.dependencies import ForMembers, ForViewers
+from trainshed_service.api.openapi import BINARY_BODY
 from trainshed_service.backend import Backend
 from trainshed_service.errors import NotFound
 
@@ -27,9 +26,9 @@ _UNNAMED = "upload"
 router = APIRouter(prefix="/v1/uploads", tags=["files"])
 
 
-@router.post("", status_code=201, responses=answers({201: Upload}), openapi_extra=BINARY_BODY)
+@router.post("", status_code=201, openapi_extra=BINARY_BODY)
 async def upload_file(
-    api: Api,
+    api: ForMembers,
     request: Request,
     filename: Annotated[
         str,
@@ -39,30 +38,30 @@ async def upload_file(
             examples=["train.csv"],
         ),
     ] = _UNNAMED,
-) -> Response:
+) -> Upload:
     """Store the body as a file. One that no job uses is removed after a day."""
     limit = api.backend.settings.max_upload_bytes
     chunks = body_chunks(request, limit, "name the file by a path or URL that the workers can read")
     draft = _Draft(api.backend)
     try:
         await _copy(chunks, draft)
-        return json_reply(await to_thread.run_sync(draft.publish, safe_name(filename)), 201)
+        return await to_thread.run_sync(draft.publish, safe_name(filename))
     finally:
         with CancelScope(shield=True):
             await to_thread.run_sync(draft.close)
 
 
-@router.get("/{sha256}", responses=answers(Upload))
+@router.get("/{sha256}")
 async def get_upload(
-    api: Api, sha256: Annotated[str, Path(description="The file's SHA-256, in hex.")]
-) -> Response:
+    api: ForViewers, sha256: Annotated[str, Path(description="The file's SHA-256, in hex.")]
+) -> Upload:
     """Whether a file is there already, so that it need not be sent again."""
     sha256 = sha256.lower().removeprefix("upload:")
     find = partial(api.store.uploads.size, sha256)
-    size = await api.reader.run(find) if sha256.isalnum() else None
+    size = await api.read(find) if sha256.isalnum() else None
     if size is None:
         raise NotFound("there is no such upload; send the file to POST /v1/uploads")
-    return json_reply(Upload(ref=f"upload:{sha256}", size=size))
+    return Upload(ref=f"upload:{sha256}", size=size)
 
 
 def safe_name(filename: str) -> str:

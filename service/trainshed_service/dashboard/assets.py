@@ -1,11 +1,10 @@
-"""The files that the browser loads, each read and compressed once."""
+"""The files that the browser loads, each read once."""
 
-import gzip
 import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from string import Template
@@ -24,10 +23,6 @@ class Asset:
     media_type: str
     version: str
     """Part of its URL. It changes with the content, so a browser may keep the file for ever."""
-
-    @cached_property
-    def gzipped(self) -> bytes:
-        return gzip.compress(self.content, compresslevel=6, mtime=0)
 
 
 def find_asset(name: str) -> Asset | None:

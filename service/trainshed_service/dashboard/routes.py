@@ -44,11 +44,7 @@ def _respond(request: Request, asset: Asset, *, lasting: bool) -> Response:
     headers = _SECURITY_HEADERS | {
         "Cache-Control": "public, max-age=31536000, immutable" if lasting else "no-cache",
         "ETag": etag,
-        "Vary": "Accept-Encoding",
     }
     if etag in request.headers.get("If-None-Match", ""):
         return Response(status_code=304, headers=headers)
-    if "gzip" in request.headers.get("Accept-Encoding", ""):
-        headers["Content-Encoding"] = "gzip"
-        return Response(asset.gzipped, media_type=asset.media_type, headers=headers)
     return Response(asset.content, media_type=asset.media_type, headers=headers)

@@ -1,0 +1,96 @@
+"""What routes declare: who may call them, and the parameters that several of them share.
+
+A route's first parameter is `api: ForViewers`, `ForMembers` or `ForAdmins`. That is its only way to
+the store, so it cannot leave its permission out.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Annotated, TypeVar
+
+from anyio import CapacityLimiter, to_thread
+from fastapi import Depends, Path, Query, Request
+from fastapi.openapi.models import HTTPBearer
+from fastapi.security.base import SecurityBase
+
+from trainshed_core.config.base import MAX_COUNT
+from trainshed_core.config.validation import unknown
+from trainshed_core.schemas.service import Role
+from trainshed_service.api.callers import STRANGER, Caller
+from trainshed_service.api.metrics import Metrics
+from trainshed_service.api.replies import BodyCache
+from trainshed_service.api.tickets import Tickets
+from trainshed_service.backend import Backend
+from trainshed_service.errors import Forbidden, Invalid
+from trainshed_service.store.store import Store
+
+READING_THREADS = 4
+"""Reads mostly compute, so more threads would only fight over the interpreter's lock."""
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Api:
+    """The backend, the API's own state, and who is calling. Each request gets a shallow copy."""
+
+    backend: Backend
+    caller: Caller = STRANGER
+    tickets: Tickets = field(default_factory=Tickets)
+    cache: BodyCache = field(default_factory=BodyCache)
+    metrics: Metrics = field(default_factory=Metrics)
+    _readers: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(READING_THREADS))
+
+    @property
+    def store(self) -> Store:
+        return self.backend.store
+
+    async def read(self, query: Callable[[], T]) -> T:
+        """Run `query` in the threads kept for reads, which no writer or transfer can hold up."""
+        return await to_thread.run_sync(query, limiter=self._readers)
+
+    def changed(self, job_id: str) -> None:
+        self.backend.scheduler.wake()
+        self.backend.changes.notify(job_id)
+
+
+class Permission(SecurityBase):
+    """The dependency that gives the `Api` to callers of at least this role, and refuses others."""
+
+    model = HTTPBearer()
+    scheme_name = "token"
+
+    def __init__(self, role: Role) -> None:
+        self.role = role
+
+    async def __call__(self, request: Request) -> Api:
+        caller: Caller = request.user
+        if not caller.has(self.role):
+            raise Forbidden(
+                f"this call needs the role {self.role}, and the token is a {caller.role}'s; "
+                "use another, such as the service's main token"
+            )
+        _refuse_unknown_parameters(request)
+        api: Api = request.app.state.api
+        return replace(api, caller=caller)
+
+
+def _refuse_unknown_parameters(request: Request) -> None:
+    """FastAPI ignores them, so a misspelt filter would silently match everything."""
+    known = [parameter.alias for parameter in request.scope["route"].dependant.query_params]
+    if names := [name for name in request.query_params if name not in known]:
+        raise Invalid({name: unknown("parameter", name, known) for name in names[:10]})
+
+
+ForViewers = Annotated[Api, Depends(Permission(Role.VIEWER))]
+ForMembers = Annotated[Api, Depends(Permission(Role.MEMBER))]
+ForAdmins = Annotated[Api, Depends(Permission(Role.ADMIN))]
+
+_MAX_INDEX = 2**31 - 1
+JobId = Annotated[str, Path(description="The job's `id`.", examples=["j3f9c2a41b07"])]
+After = Annotated[str | None, Query(max_length=200, description="The last page's `cursor`.")]
+Cursor = Annotated[str | None, Query(max_length=200, description="The same as `after`.")]
+Rank = Annotated[int | None, Query(ge=0, le=_MAX_INDEX, description="Only this rank's.")]
+Attempt = Annotated[int | None, Query(ge=0, le=_MAX_INDEX, description="Only this attempt's.")]
+Epoch = Annotated[int | None, Query(ge=0, le=_MAX_INDEX, description="Only this epoch's.")]
+Iteration = Annotated[int | None, Query(ge=0, le=MAX_COUNT, description="An iteration, inclusive.")]
