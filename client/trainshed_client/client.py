@@ -119,12 +119,19 @@ class Client:
         label: str | Collection[str] = (),
         *,
         search: str | None = None,
+        sort: str | None = None,
         after: str | None = None,
+        before: str | None = None,
         limit: int | None = None,
     ) -> JobPage:
-        """The newest jobs in any of the states with all the labels, each `key=value` or `key`."""
+        """Jobs in any of the states with all the labels, each `key=value` or `key`.
+
+        `sort` is `created_at`, `name`, `run_seconds` or `result.METRIC`, with `-` in front for the
+        highest first. The default is the newest first.
+        """
         filters = {"state": _several(state), "label": _several(label), "search": search}
-        return self._get(JobPage, "/v1/jobs", **filters, after=after, limit=limit)
+        paging = {"sort": sort, "after": after, "before": before, "limit": limit}
+        return self._get(JobPage, "/v1/jobs", **filters, **paging)
 
     def cancel(self, job: JobRef) -> Job:
         return self._steer(job, "cancel", {State.CANCELLED})

@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import uvloop
 
@@ -16,6 +16,7 @@ from trainshed_core.errors import CannotStart
 from trainshed_core.home import Home, login_link, stored_token
 from trainshed_core.storage import INCOMING, Storage
 from trainshed_service.backend import Backend, Changes
+from trainshed_service.errors import DiskFull, Unavailable
 from trainshed_service.housekeeping import collect_uploads, empty_trash
 from trainshed_service.scheduler.supervisor import Supervisor
 from trainshed_service.settings import LOG_FORMAT, Settings
@@ -101,6 +102,8 @@ async def _run(
             stopping.set()
 
         loop.add_reader(sys.stdin, on_end_of_input)
+    with suppress(DiskFull):
+        store.run_time.stop_clocks()
     changes = Changes()
     supervisor = Supervisor(settings, token, changes)
     try:
@@ -155,6 +158,8 @@ async def _do_chores(backend: Backend, lock: ServiceLock) -> None:
     due = 0.0
     while True:
         await asyncio.to_thread(lock.check)
+        with suppress(Unavailable, DiskFull):
+            await asyncio.to_thread(store.run_time.count)
         if time.monotonic() >= due:
             await asyncio.to_thread(keep_house)
             due = time.monotonic() + min(HOUSEKEEPING_SECONDS, unused_seconds)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainshed_core.config import JobConfig
+from trainshed_core.config.base import Python
 from trainshed_core.config.inheritance import inherit
 from trainshed_core.config.job import InitFrom
 from trainshed_core.config.parsing import Parsed
@@ -71,6 +72,10 @@ def _check(backend: Backend, config: JobConfig) -> None:
         problems += [Problem(field, message) for field, message in error.problems.items()]
     if why := never_fits(config.devices, backend.scheduler.cluster):
         problems.append(Problem("devices.count", f"{why}; ask for fewer devices, or other ones"))
+    is_built_in = config.model is not None and not isinstance(config.model, Python)
+    if config.operation != "training" and is_built_in and config.init_from is None:
+        why = f"a built-in model has only random weights, so an {config.operation} job needs it"
+        problems.append(Problem("init_from", f"is missing: {why}; name the job that trained it"))
     if problems:
         raise ConfigError(problems)
 
@@ -130,7 +135,9 @@ def _create(backend: Backend, config: JobConfig, idempotency: Idempotency | None
             for file in files:
                 target = f"{layout.init(job_id)}/{file.name}"
                 backend.storage.copy(f"{start.folder}/{file.name}", target)
-            job = backend.store.jobs.create(job_id, _pinned(config, start), idempotency, files)
+            jobs, source = backend.store.jobs, config.init_from.job
+            scale = 1.0 if weights_only else jobs.scale_after(source, start.iteration)
+            job = jobs.create(job_id, _pinned(config, start), idempotency, files, scale)
             return job
         except FileNotFoundError:
             continue  # A source that is still running has just replaced that checkpoint.

@@ -22,8 +22,6 @@ def test_the_model_is_the_chosen_checkpoints(each_api):
         model("best"),
         model(4),
     ] == b"latest latest best early".split()
-    job.finish(prefer_best=True)
-    assert model() == b"best"
     listed = each_api.http.get(f"{job.path}/checkpoints").json()["checkpoints"]
     assert [(one["iteration"], one["best"]) for one in listed] == [
         (4, False),

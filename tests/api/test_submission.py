@@ -144,10 +144,10 @@ def test_a_fork_inherits_the_config_and_outlives_its_source(each_api, source):
         "priority": 0,
         "epochs": None,
         "iterations": 50,
-        "init_from": {"job": source.id, "checkpoint": 19, "weights_only": False},
+        "init_from": {"job": source.id, "checkpoint": 9, "weights_only": False},
     }
     each_api.http.delete(source.path)
-    assert init_files(each_api, job) == {MODEL_FILE: b"the latest", "state.safetensors": b"state"}
+    assert init_files(each_api, job) == {MODEL_FILE: b"the best", "state.safetensors": b"state"}
 
 
 def test_a_config_with_a_model_inherits_nothing(each_api, source):
@@ -165,7 +165,7 @@ def test_an_evaluation_takes_the_model_and_lays_its_data_over_the_sources(each_a
     assert (data["validation"], data["validation_fraction"]) == ("/new.npz", None)
     assert (job["config"]["epochs"], job["config"]["listeners"]) == (None, [])
     assert job["config"]["validation"]["max_batches"] is None
-    assert init_files(each_api, job) == {MODEL_FILE: b"the latest"}
+    assert init_files(each_api, job) == {MODEL_FILE: b"the best"}
     assert source.id in problem(each_api.http.get(f"/v1/jobs/{job['id']}/model"), 404)["detail"]
 
 
@@ -209,7 +209,7 @@ def test_a_fork_that_cannot_be_made_leaves_no_files(each_api, source, monkeypatc
         problem(post(each_api, {"init_from": {"job": source.id}}), 503)
     assert each_api.stored_files() == before
 
-    lost = f"{each_api.store.checkpoints.find(source.id, 19).folder}/state.safetensors"
+    lost = f"{each_api.store.checkpoints.find(source.id, None).folder}/state.safetensors"
     each_api.storage.remove(lost)
     problem(post(each_api, {"init_from": {"job": source.id}}), 409)
     assert each_api.stored_files() == [path for path in before if path != lost]

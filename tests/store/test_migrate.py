@@ -46,6 +46,8 @@ def test_an_upgrade_keeps_all_that_a_release_stored(release, empty):
     release.load(empty)
     before = rows_of(empty)
     assert before["events"]
+    for job in before["jobs"]:
+        job.pop("prefer_best", None)  # The job's config now says which checkpoint is its model.
     upgrade(empty)
     for table, rows in rows_of(empty, like=before).items():
         assert [row for row in before[table] if row not in rows] == [], table

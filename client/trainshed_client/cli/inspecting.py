@@ -32,31 +32,42 @@ def jobs(
     search: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A part of the name, or the start of the id.")
     ] = None,
+    sort: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[-]FIELD",
+            help="created_at, name, run_seconds or result.METRIC. With -, the highest first.",
+        ),
+    ] = None,
     limit: Annotated[int, typer.Option("--limit", "-n", metavar="N", min=1, help="How many.")] = 50,
     as_json: AsJson = False,
 ) -> None:
-    """List jobs, the newest first."""
+    """List jobs, the newest first, with their models' scores. A * marks the best."""
     from trainshed_client.cli import terminal, views
     from trainshed_core.schemas.jobs import Job
 
     found: list[Job] = []
+    best: dict[str, str] = {}
     after = None
     with connect() as client:
         while True:
             left = min(limit - len(found), 1000)
-            page = client.jobs(state or (), label or (), search=search, after=after, limit=left)
+            page = client.jobs(
+                state or (), label or (), search=search, sort=sort, after=after, limit=left
+            )
             found += page.jobs
+            best |= page.best
             if not (after := page.cursor) or len(found) >= limit:
                 break
     if as_json:
-        terminal.print_json({"jobs": found, "cursor": after})
+        terminal.print_json({"jobs": found, "cursor": after, "total": page.total, "best": best})
     elif not found:
         filtered = state or label or search
         terminal.note("No job matches." if filtered else "No jobs yet. Try `trainshed run CONFIG`.")
     else:
-        views.print_jobs(found)
+        views.print_jobs(found, best, sort)
         if after:
-            terminal.note(f"These are the newest {limit}; --limit shows more.")
+            terminal.note(f"These are {limit:,} of {page.total:,}; --limit shows more.")
 
 
 @commands.command()

@@ -34,7 +34,7 @@ CheckpointName = Annotated[
     typer.Option(
         "--checkpoint",
         metavar="WHICH",
-        help="latest, best or an iteration. Default: best after early stopping, else latest.",
+        help="latest, best or an iteration. Default: the job's model.",
     ),
 ]
 Rank = Annotated[int | None, typer.Option(metavar="N", help="Only this rank.")]

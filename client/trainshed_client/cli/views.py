@@ -1,6 +1,7 @@
 """Jobs and the cluster, laid out for reading."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
 from rich.console import Group, RenderableType
@@ -23,6 +24,7 @@ SHOWN_ROWS = 10
 """How many rows each of a job's tables shows."""
 
 _NAME_WIDTH = 60
+_SHOWN_METRICS = 2
 _LOSSES: Container[str] = ("loss", "epoch_loss")
 
 
@@ -38,7 +40,7 @@ def state_line(job: Job) -> Text:
     line = Text.assemble(text(title(job), "bold"), " ", state_text(job.state))
     line.append_text(text(reason(job)))
     if job.started_at and job.ended_at:
-        line.append(f" ({duration((job.ended_at - job.started_at).total_seconds())})", "dim")
+        line.append(f" ({duration(job.run_seconds)})", "dim")
     return line
 
 
@@ -65,12 +67,17 @@ def _position(job: Job) -> str:
 
 
 def results(job: Job) -> list[tuple[str, str]]:
-    """The newest values that say how well the model does."""
+    """The newest values that say how well it does, and then the scores of its model."""
     latest = dict(job.latest)
     training = latest.pop(Operation.TRAINING, {})
     losses = {name: value for name, value in training.items() if name in _LOSSES}
     named = {Operation.TRAINING: losses} | latest
-    return [(operation_name(operation), values(its)) for operation, its in named.items() if its]
+    rows = [(operation_name(operation), values(its)) for operation, its in named.items() if its]
+    if job.result and Operation.EVALUATION not in latest:
+        scores = values(job.result.metrics)
+        rows = [row for row in rows if row != ("validation", scores)]
+        rows.append(("result", f"{scores}  (the model of iteration {job.result.iteration:,})"))
+    return rows
 
 
 def failure(error: Failure, whole: bool = False) -> Text:
@@ -86,17 +93,47 @@ def failure(error: Failure, whole: bool = False) -> Text:
     return Text("\n").join(lines)
 
 
-def print_jobs(jobs: Sequence[Job]) -> None:
+def print_jobs(jobs: Sequence[Job], best: Mapping[str, str], sort: str | None = None) -> None:
+    """`best` has the id of each metric's best job, which gets a star."""
+    metrics = _shown_metrics(jobs, sort)
+    losses = {job.id: job.latest.get(Operation.TRAINING, {}).get("loss") for job in jobs}
+    # The training loss stands in for the scores of jobs that have none.
+    with_loss = any(job.result is None and losses[job.id] is not None for job in jobs)
+
+    def score(job: Job, metric: str) -> Text:
+        value = job.result.metrics.get(metric) if job.result else None
+        return starred("" if value is None else number(value), best.get(metric) == job.id)
+
     def row(job: Job) -> list[object]:
-        losses = (job.latest.get(operation, {}).get("loss") for operation in Operation)
-        loss = next((number(value) for value in losses if value is not None), "")
-        eta = duration(job.eta_seconds) if job.eta_seconds is not None else ""
         name = text(job.name)
         name.truncate(_NAME_WIDTH, overflow="ellipsis")
-        age = duration((datetime.now(UTC) - job.created_at).total_seconds())
-        return [job.id, name, state_text(job.state), _percent(job), loss, eta, age]
+        cells: list[object] = [job.id, name, state_text(job.state), _percent(job)]
+        cells += [score(job, metric) for metric in metrics]
+        if with_loss:
+            cells.append("" if (loss := losses[job.id]) is None else number(loss))
+        ran = duration(job.run_seconds) if job.started_at else ""
+        eta = duration(job.eta_seconds) if job.eta_seconds is not None else ""
+        return [*cells, ran, eta, age(job.created_at)]
 
-    print_table(["ID", "NAME", "STATE", "DONE", "LOSS", "ETA", "AGE"], [*map(row, jobs)], "NAME")
+    scores = [*metrics, "TRAIN LOSS"] if with_loss else metrics
+    headers = ["ID", "NAME", "STATE", "DONE", *scores, "RAN", "ETA", "AGE"]
+    print_table(headers, [*map(row, jobs)], "NAME")
+
+
+def _shown_metrics(jobs: Sequence[Job], sort: str | None) -> list[str]:
+    """The one that is sorted by, then the commonest, with the loss last among equals."""
+    counts = Counter(metric for job in jobs if job.result for metric in job.result.metrics)
+    sorted_by = (sort or "").partition("result.")[2]
+    ranked = sorted(counts, key=lambda name: (name != sorted_by, -counts[name], name == "loss"))
+    return ranked[:_SHOWN_METRICS]
+
+
+def starred(value: str, is_best: bool) -> Text:
+    return text(f"{value} *", "bold green") if is_best else text(value)
+
+
+def age(time: datetime) -> str:
+    return duration((datetime.now(UTC) - time).total_seconds())
 
 
 def job_facts(job: Job) -> RenderableType:
@@ -106,6 +143,7 @@ def job_facts(job: Job) -> RenderableType:
             ("labels", "  ".join(f"{key}={value}" for key, value in job.labels.items())),
             ("submitted", _clock(job.created_at)),
             ("progress", progress(job)),
+            ("ran for", job.run_seconds and duration(job.run_seconds)),
             ("devices", job.devices),
             ("attempt", job.attempt and restarts),
             ("priority", job.priority),

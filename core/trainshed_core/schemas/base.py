@@ -12,6 +12,19 @@ class Schema(BaseModel):
     )
 
 
+class Paged(Schema):
+    """A page of a sorted list."""
+
+    total: int
+    """How many entries match, on all pages together."""
+    offset: int
+    """How many of them come before this page."""
+    cursor: str | None
+    """Pass it as `after` for the next page; null on the last one."""
+    previous: str | None
+    """Pass it as `before` for the page before; null on the first one."""
+
+
 def _to_milliseconds(time: datetime) -> str:
     return time.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 

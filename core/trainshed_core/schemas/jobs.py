@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from trainshed_core.at import At, Operation
-from trainshed_core.schemas.base import Schema, Time, Value
+from trainshed_core.schemas.base import Paged, Schema, Time, Value
 
 
 class State(StrEnum):
@@ -29,6 +29,14 @@ class Failure(Schema):
     traceback: str | None = None
 
 
+class Result(Schema):
+    """The validation of a job's model, or what an evaluation job found."""
+
+    iteration: int
+    """The last update that the model holds."""
+    metrics: dict[str, Value]
+
+
 class Job(Schema):
     id: str
     name: str
@@ -50,10 +58,14 @@ class Job(Schema):
     """Where it has got to."""
     latest: dict[Operation, dict[str, Value]]
     """The whole job's newest value of each series."""
+    result: Result | None
+    """Its model's scores; while it runs, so far. Null where that model was not validated."""
     progress: float | None
     """From 0 to 1; null while its length is unknown."""
     total_iterations: int | None
     eta_seconds: float | None
+    run_seconds: float
+    """How long it has held devices. Time spent queued or paused does not count."""
     created_at: Time
     started_at: Time | None
     ended_at: Time | None
@@ -61,11 +73,10 @@ class Job(Schema):
     """As submitted, with the defaults filled in."""
 
 
-class JobPage(Schema):
+class JobPage(Paged):
     jobs: list[Job]
-    """Newest first."""
-    cursor: str | None
-    """Pass it as `after` for the next page; null on the last one."""
+    best: dict[str, str]
+    """The id of the best job on any page, for each metric here whose direction is known."""
 
 
 class Upload(Schema):

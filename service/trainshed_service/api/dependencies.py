@@ -88,8 +88,9 @@ ForAdmins = Annotated[Api, Depends(Permission(Role.ADMIN))]
 
 _MAX_INDEX = 2**31 - 1
 JobId = Annotated[str, Path(description="The job's `id`.", examples=["j3f9c2a41b07"])]
-After = Annotated[str | None, Query(max_length=200, description="The last page's `cursor`.")]
-Cursor = Annotated[str | None, Query(max_length=200, description="The same as `after`.")]
+After = Annotated[str | None, Query(max_length=1000, description="The last page's `cursor`.")]
+Cursor = Annotated[str | None, Query(max_length=1000, description="The same as `after`.")]
+Before = Annotated[str | None, Query(max_length=1000, description="The next page's `previous`.")]
 Rank = Annotated[int | None, Query(ge=0, le=_MAX_INDEX, description="Only this rank's.")]
 Attempt = Annotated[int | None, Query(ge=0, le=_MAX_INDEX, description="Only this attempt's.")]
 Epoch = Annotated[int | None, Query(ge=0, le=_MAX_INDEX, description="Only this epoch's.")]

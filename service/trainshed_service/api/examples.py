@@ -48,6 +48,8 @@ _JOB = {
     "devices": 2,
     "at": _AT,
     "latest": {"training": {"loss": 0.31, "learning_rate": 0.001}},
+    "result": {"iteration": 9, "metrics": {"loss": 0.42, "accuracy": 0.85}},
+    "run_seconds": 1.5,
     "progress": 0.01,
     "total_iterations": 1300,
     "eta_seconds": 4.5,
@@ -56,6 +58,7 @@ _JOB = {
     "ended_at": None,
     "config": _TRAINING,
 }
+_ONLY_PAGE = {"total": 1, "offset": 0, "cursor": None, "previous": None}
 _HISTORY = {
     "name": "loss",
     "operation": "training",
@@ -97,7 +100,7 @@ ANSWERS: dict[str, Any] = {
     "History": _HISTORY,
     "Identity": {"access": "write"},
     "Job": _JOB,
-    "JobPage": {"jobs": [_JOB], "cursor": None},
+    "JobPage": {"jobs": [_JOB], "best": {"accuracy": _JOB_ID}} | _ONLY_PAGE,
     "LogPage": {"lines": [_LINE], "cursor": "l1.1", "more": False, "dropped": 0},
     "ProblemDocument": {
         "type": "about:blank",

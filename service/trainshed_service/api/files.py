@@ -47,7 +47,7 @@ async def download_model(
     job_id: JobId,
     checkpoint: Annotated[
         Literal["latest", "best"] | Annotated[int, Field(ge=0, le=MAX_COUNT)] | None,
-        Query(description="Default: `best` where early stopping ended the job, else `latest`."),
+        Query(description="Default: `best` if the job has a rule for the best, else `latest`."),
     ] = None,
 ) -> Response:
     """The weights, as safetensors that load into the plain model."""

@@ -19,10 +19,19 @@ from trainshed_core.schemas.jobs import Job, JobPage, State, Timeline
 from trainshed_service import housekeeping, submission
 from trainshed_service.api import examples
 from trainshed_service.api.bodies import Document, UncheckedDocument
-from trainshed_service.api.dependencies import After, Api, Cursor, ForMembers, ForViewers, JobId
+from trainshed_service.api.dependencies import (
+    After,
+    Api,
+    Before,
+    Cursor,
+    ForMembers,
+    ForViewers,
+    JobId,
+)
 from trainshed_service.api.openapi import also
 from trainshed_service.backend import Backend
 from trainshed_service.errors import ServiceError
+from trainshed_service.store.job_list import JobFilter
 
 MAX_JOBS = 1000
 """The most jobs, or timeline entries, in one page."""
@@ -93,25 +102,29 @@ async def list_jobs(
     search: Annotated[
         str | None, Query(max_length=200, description="Part of a name, or the start of an id.")
     ] = None,
+    sort: Annotated[
+        str,
+        Query(
+            max_length=210,
+            description="`created_at`, `name`, `run_seconds` or `result.METRIC`, with `-` in front "
+            "for the highest first. Jobs without the value come last.",
+        ),
+    ] = "-created_at",
     after: After = None,
     cursor: Cursor = None,
+    before: Before = None,
     limit: Limit = 100,
 ) -> JobPage:
-    """Jobs, the newest first."""
+    """Jobs, by default the newest first."""
     query = partial(
         api.store.jobs.page,
-        states=set(state or ()),
-        labels=[_label_filter(text) for text in label or ()],
-        search=search,
+        JobFilter(set(state or ()), label or (), search),
+        sort=sort,
         after=after or cursor,
+        before=before,
         limit=limit,
     )
     return await api.read(query)
-
-
-def _label_filter(text: str) -> tuple[str, str | None]:
-    key, found, value = text.partition("=" if "=" in text else ":")
-    return key, value if found else None
 
 
 @router.get("/{job_id}", responses=also(304))

@@ -13,6 +13,7 @@ from trainshed_core.at import Operation
 from trainshed_core.schemas.jobs import ACTIVE
 from trainshed_service.backend import Backend
 from trainshed_service.errors import Unavailable
+from trainshed_service.store.job_list import JobFilter
 
 _BUCKETS = (0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
 _METHODS = ("GET", "HEAD", "POST", "PATCH", "DELETE")
@@ -65,7 +66,7 @@ class _Snapshot:
         store = self.backend.store.jobs
         counts = store.counts()
         yield _gauges("jobs", "Jobs by state.", ["state"], {(s,): n for s, n in counts.items()})
-        active = store.page(states=ACTIVE, limit=_MAX_JOBS).jobs
+        active = store.page(JobFilter(ACTIVE), limit=_MAX_JOBS).jobs
         # Prometheus keeps the label `job` for itself.
         for name, text, values in (
             ("iteration", "last update", [job.at.iteration if job.at else None for job in active]),

@@ -181,7 +181,7 @@ class Attempt:
         await collecting
         await self._collector.store_artifacts()
         if isinstance(finished := outcomes[0], Finished):
-            values = {"progress": 1.0, "prefer_best": finished.prefer_best}
+            values = {"progress": 1.0}
             return Ending(State.SUCCEEDED, endings.storable(finished.reason), values=values)
         return Ending(State.QUEUED, self.leaving or "suspended")
 

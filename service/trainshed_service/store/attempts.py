@@ -16,6 +16,8 @@ from trainshed_service.store import clock
 from trainshed_service.store.database import Database
 from trainshed_service.store.files import drop_artifact
 from trainshed_service.store.ownership import hold_attempt, job_key, job_row
+from trainshed_service.store.results import refresh_result
+from trainshed_service.store.run_time import count_run_time
 from trainshed_service.store.states import at_of, change, move
 from trainshed_service.store.tables.jobs import jobs, scale_changes
 from trainshed_service.store.timeline import record
@@ -131,14 +133,18 @@ class AttemptStore:
 
     def report(self, claim: Claim, progress: Progress, eta_seconds: float | None) -> None:
         with self._database.write() as connection:
+            key = hold_attempt(connection, claim.job_id, claim.attempt)
             change(
                 connection,
-                hold_attempt(connection, claim.job_id, claim.attempt),
+                key,
                 at=to_builtins(progress.at),
                 progress=progress.done,
                 total_iterations=progress.total_iterations,
                 eta_seconds=eta_seconds,
             )
+            count_run_time(connection, jobs.c.key == key, goes_on=True)
+            if claim.config.get("script"):  # Its result follows its events, not its checkpoints.
+                refresh_result(connection, key)
 
     def end(self, job_id: str, attempt: int, ending: Ending) -> Ending:
         """Gives what became of the job: one that was asked to pause does not queue again."""

@@ -14,6 +14,7 @@ from trainshed_service.store import clock
 from trainshed_service.store.database import Database
 from trainshed_service.store.files import discard
 from trainshed_service.store.ownership import hold_attempt, job_key, job_row
+from trainshed_service.store.results import model_among, refresh_result
 from trainshed_service.store.tables.jobs import checkpoints
 from trainshed_service.store.timeline import record
 
@@ -59,7 +60,7 @@ class CheckpointStore:
             return _kept(connection, job_key(connection, job_id))
 
     def find(self, job_id: str, choice: Choice) -> StoredCheckpoint:
-        """With no choice: the best one where early stopping ended the job, else the latest."""
+        """With no choice: the job's model."""
         with self._database.read() as connection:
             job = job_row(connection, job_id)
             kept = _kept(connection, job.key)
@@ -67,7 +68,7 @@ class CheckpointStore:
             raise NotFound(f"job {job_id} is {job.state} and has no checkpoint")
         best = next((checkpoint for checkpoint in kept if checkpoint.best), None)
         by_name: dict[Choice, StoredCheckpoint | None] = {
-            None: best if job.prefer_best and best else kept[-1],
+            None: model_among(kept, job.config),
             "latest": kept[-1],
             "best": best,
         }
@@ -105,6 +106,7 @@ class CheckpointStore:
             if keep_every:
                 needless &= (checkpoints.c.iteration + 1) % keep_every != 0
             _drop(connection, needless)
+            refresh_result(connection, key)
 
     def drop_damaged(self, job_id: str, attempt: int, damaged: StoredCheckpoint, why: str) -> None:
         with self._database.write() as connection:
@@ -112,6 +114,7 @@ class CheckpointStore:
             _drop(connection, (checkpoints.c.job == key) & (checkpoints.c.folder == damaged.folder))
             reason = f"the checkpoint of iteration {damaged.iteration} is damaged: {why}"
             record(connection, key, attempt, "failure", reason, at=damaged.at)
+            refresh_result(connection, key)
 
 
 def _kept(connection: Connection, key: int) -> list[StoredCheckpoint]:

@@ -1,12 +1,12 @@
 """Jobs as their users see and steer them."""
 
 import secrets
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, delete, exists, func, insert, select
+from sqlalchemy import Connection, delete, func, insert, select
 
 from trainshed_core.protocol import FileInfo
 from trainshed_core.schemas.jobs import ENDED, Job, JobPage, State
@@ -16,10 +16,12 @@ from trainshed_service.store import clock
 from trainshed_service.store.database import Database
 from trainshed_service.store.events.history import latest_values
 from trainshed_service.store.files import discard, put_files
+from trainshed_service.store.job_list import JobFilter, best_jobs, fold, sorted_jobs
 from trainshed_service.store.ownership import JobRow, job_row
+from trainshed_service.store.paging import read_page
 from trainshed_service.store.states import change, move
-from trainshed_service.store.tables.jobs import job_labels, jobs, scale_changes
-from trainshed_service.store.timeline import number_in, record
+from trainshed_service.store.tables.jobs import checkpoints, job_labels, jobs, scale_changes
+from trainshed_service.store.timeline import record
 from trainshed_service.store.uploads import use_uploads
 
 WAITING = "waiting for devices"
@@ -47,6 +49,7 @@ class JobStore:
         config: dict[str, Any],
         idempotency: Idempotency | None = None,
         init_files: Sequence[FileInfo] = (),
+        learning_rate_scale: float = 1.0,
     ) -> Job:
         """Queue a job. If the key is taken, give the job that has it, whose id is another."""
         values = _new_row(job_id, config)
@@ -68,7 +71,9 @@ class JobStore:
             _put_labels(connection, row.key, config["labels"])
             put_files(connection, row.key, "init", init_files)
             record(connection, row.key, 0, "state", "submitted", state=State.QUEUED)
-            return _job(row._asdict(), {})
+            if learning_rate_scale != 1:
+                _ask_for_scale(connection, row, learning_rate_scale)
+            return _job(row._asdict() | {"learning_rate_scale": learning_rate_scale}, {})
 
     def preview(self, config: dict[str, Any]) -> Job:
         """The job that `create` would make, with an empty id."""
@@ -84,41 +89,40 @@ class JobStore:
         with self._database.read() as connection:
             return _jobs(connection, [job_row(connection, job_id)])[0]
 
+    def scale_after(self, job_id: str, iteration: int) -> float:
+        """The `learning_rate_scale` that the job goes on with from its checkpoint there."""
+        with self._database.read() as connection:
+            row = job_row(connection, job_id)
+            newest = select(func.max(checkpoints.c.iteration)).where(checkpoints.c.job == row.key)
+            if connection.scalar(newest) == iteration:
+                return float(row.learning_rate_scale)
+            changes = select(scale_changes).where(scale_changes.c.job == row.key)
+            scale = 1.0
+            for taken in connection.execute(changes.order_by(scale_changes.c.number)):
+                if taken.at and taken.at["iteration"] <= iteration + 1:
+                    scale = taken.scale
+            return scale
+
     def state(self, job_id: str) -> State:
         with self._database.read() as connection:
             return State(job_row(connection, job_id).state)
 
     def page(
         self,
+        which: JobFilter | None = None,
         *,
-        states: Collection[State] = (),
-        labels: Collection[tuple[str, str | None]] = (),
-        search: str | None = None,
+        sort: str = "-created_at",
         after: str | None = None,
+        before: str | None = None,
         limit: int = 100,
     ) -> JobPage:
-        """Jobs in any of `states` that have all `labels`; a label's None matches any value."""
-        query = select(jobs).order_by(jobs.c.key.desc()).limit(limit + 1)
-        if after:
-            query = query.where(jobs.c.key < number_in(after))
-        if states:
-            query = query.where(jobs.c.state.in_(states))
-        for name, value in labels:
-            label = exists().where(job_labels.c.job == jobs.c.key, job_labels.c.name == name)
-            query = query.where(
-                label if value is None else label.where(job_labels.c.value == value)
-            )
-        if search:
-            query = query.where(
-                jobs.c.name.icontains(search, autoescape=True)
-                | jobs.c.id.startswith(search, autoescape=True)
-            )
+        which = which or JobFilter()
         with self._database.read() as connection:
-            rows = connection.execute(query).all()
-            return JobPage(
-                jobs=_jobs(connection, rows[:limit]),
-                cursor=str(rows[limit - 1].key) if len(rows) > limit else None,
-            )
+            page = read_page(connection, *sorted_jobs(which, sort), after, before, limit)
+            found = connection.execute(select(jobs).where(jobs.c.key.in_(page.keys)))
+            rows = {row.key: row for row in found}
+            shown = _jobs(connection, [rows[key] for key in page.keys])
+            return JobPage(jobs=shown, best=best_jobs(connection, which, shown), **page.place)
 
     def counts(self) -> dict[State, int]:
         with self._database.read() as connection:
@@ -165,7 +169,7 @@ class JobStore:
         """Change what is not None. `labels` replace all the job's labels."""
         with self._holding(job_id) as (connection, row):
             if name is not None:
-                change(connection, row.key, name=name)
+                change(connection, row.key, name=name, folded_name=fold(name))
             if labels is not None:
                 change(connection, row.key, labels=labels)
                 connection.execute(delete(job_labels).where(job_labels.c.job == row.key))
@@ -196,6 +200,7 @@ def _new_row(job_id: str, config: dict[str, Any]) -> dict[str, Any]:
     return {
         "id": job_id,
         "name": config["name"],
+        "folded_name": fold(config["name"]),
         "labels": config["labels"],
         "config": config,
         "state": State.QUEUED,
@@ -205,7 +210,7 @@ def _new_row(job_id: str, config: dict[str, Any]) -> dict[str, Any]:
         "priority": config["priority"],
         "learning_rate_scale": 1.0,
         "pausing": False,
-        "prefer_best": False,
+        "run_milliseconds": 0,
         "devices": 0,
         "not_before": 0,
         "created_at": clock.now(),
@@ -246,4 +251,5 @@ def _job(row: dict[str, Any], latest: Mapping[Any, Any]) -> Job:
         for name in ("created_at", "started_at", "ended_at")
     }
     error = row["error"] if row["state"] == State.FAILED else None
-    return Job.model_validate(row | times | {"latest": latest, "error": error})
+    derived = {"latest": latest, "error": error, "run_seconds": row["run_milliseconds"] / 1000}
+    return Job.model_validate(row | times | derived)

@@ -10,6 +10,8 @@ from trainshed_core.schemas.jobs import ACTIVE, ENDED, State
 from trainshed_service.errors import Conflict
 from trainshed_service.store import clock
 from trainshed_service.store.ownership import JobRow
+from trainshed_service.store.results import refresh_result
+from trainshed_service.store.run_time import count_run_time
 from trainshed_service.store.tables.jobs import jobs
 from trainshed_service.store.timeline import record
 
@@ -32,6 +34,10 @@ def move(connection: Connection, row: JobRow, state: State, reason: str, **value
         values |= {"devices": 0, "pausing": False, "eta_seconds": None}
     values["ended_at"] = clock.now() if state in ENDED else None
     change(connection, row.key, state=state, reason=reason, **values)
+    if row.state in ACTIVE or state in ACTIVE:
+        count_run_time(connection, jobs.c.key == row.key, goes_on=state in ACTIVE)
+    if state in ENDED or state == State.PAUSED:
+        refresh_result(connection, row.key)
     attempt = values.get("attempt", row.attempt)
     record(connection, row.key, attempt, "state", reason, state=state, at=at_of(row))
 

@@ -8,6 +8,7 @@ from trainshed_service.store.events.store import EventStore
 from trainshed_service.store.files import FileStore
 from trainshed_service.store.jobs import JobStore
 from trainshed_service.store.logs import LogStore
+from trainshed_service.store.run_time import RunTimeStore
 from trainshed_service.store.timeline import TimelineStore
 from trainshed_service.store.uploads import UploadStore
 
@@ -19,6 +20,7 @@ class Store:
         self.database = database
         self.jobs = JobStore(database)
         self.attempts = AttemptStore(database)
+        self.run_time = RunTimeStore(database)
         self.timeline = TimelineStore(database)
         self.checkpoints = CheckpointStore(database)
         self.uploads = UploadStore(database)

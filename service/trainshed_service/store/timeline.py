@@ -40,7 +40,7 @@ def record(
 
 
 def number_in(cursor: str) -> int:
-    """The row number that a cursor of the job list or of a timeline stands for."""
+    """The row number that a cursor of a timeline stands for."""
     if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 10):
         raise Invalid({"after": "not a cursor of this list; pass the `cursor` of its last page"})
     return int(cursor)

@@ -14,6 +14,7 @@ from trainshed_client.cli.live import Watcher
 from trainshed_core.at import At, Operation
 from trainshed_service import serve
 from trainshed_service.scheduler import node
+from trainshed_service.store.job_list import JobFilter
 
 NASTY = "[bold]x[/red] :smile: \x9b2J\u202e"
 SHOWN = r"[bold]x[/red] :smile: \x9b2J\u202e"
@@ -41,7 +42,7 @@ def played(api, trainshed, request):
         name = request.node.name
 
         def when_submitted():
-            queued = until(lambda: api.store.jobs.page(search=name, states=["queued"]).jobs)
+            queued = until(lambda: api.store.jobs.page(JobFilter(["queued"], search=name)).jobs)
             play(api.start(queued[0].id))
 
         with ThreadPoolExecutor() as pool:
@@ -238,6 +239,25 @@ def test_jobs_are_filtered_and_limited(api, trainshed):
     assert "--limit" in err
     found = json.loads(trainshed("jobs", "--label", "listed=0", "--json").out)
     assert [job["id"] for job in found["jobs"]] == ids[:1]
+
+
+def test_jobs_and_show_give_each_models_scores_and_mark_the_best(api, trainshed):
+    stops_early = {
+        "data": CONFIG["data"] | {"validation_fraction": 0.2},
+        "listeners": [{"type": "early_stopping"}],
+    }
+    for name, accuracy in (("winner", 0.875), ("loser", 0.625)):
+        job = api.start(api.submit(name=name, labels={"scored": ""}, **stops_early))
+        job.checkpoint(4, best=True, metrics={"accuracy": accuracy})
+        job.log([Logged(9, 0.125, name="accuracy", operation=Operation.TRAINING_VALIDATION)])
+        job.checkpoint(9, metrics={"accuracy": 0.125})
+        job.finish()
+    listed = trainshed("jobs", "--label", "scored", "--sort", "-result.accuracy").out
+    header, first, second = listed.splitlines()
+    assert "accuracy" in header
+    assert first.split()[1:5] == ["winner", "succeeded", "0.875", "*"]
+    assert ("0.625" in second, "*" in second) == (True, False)
+    assert "accuracy 0.875  (the model of iteration 4)" in trainshed("show", "winner").out
 
 
 def test_a_long_list_has_the_same_lines_as_a_short_one(api, trainshed, monkeypatch):

@@ -23,6 +23,7 @@ jobs = Table(
     Column("key", Integer, primary_key=True),  # in order of submission, and never used again
     Column("id", Text, nullable=False, unique=True),
     Column("name", Text, nullable=False),
+    Column("folded_name", Text, nullable=False),  # without case or accents, to search and sort by
     Column("labels", Json, nullable=False),
     Column("config", Json, nullable=False),
     Column("idempotency_key", Text, unique=True),
@@ -35,13 +36,15 @@ jobs = Table(
     Column("priority", Integer, nullable=False),
     Column("learning_rate_scale", Double, nullable=False),
     Column("pausing", Boolean, nullable=False),
-    Column("prefer_best", Boolean, nullable=False),
     Column("devices", Integer, nullable=False),
     Column("device_kind", Text),  # what `auto` came to at the first start
     Column("at", Json),
     Column("progress", Double),
     Column("total_iterations", BigInteger),
     Column("eta_seconds", Double),
+    Column("result", Json),
+    Column("run_milliseconds", BigInteger, nullable=False),
+    Column("counted_at", BigInteger),  # up to when run_milliseconds has been counted
     Column("not_before", BigInteger, nullable=False),
     Column("created_at", BigInteger, nullable=False),
     Column("started_at", BigInteger),
@@ -64,6 +67,16 @@ job_labels = Table(
     job_column(),
     Column("name", Text, primary_key=True),
     Column("value", Text, nullable=False),
+    Index(None, "name", "value"),
+)
+
+# The finite metrics of each job's result, to sort by.
+job_results = Table(
+    "job_results",
+    metadata,
+    job_column(),
+    Column("name", Text, primary_key=True),
+    Column("value", Double, nullable=False),
     Index(None, "name", "value"),
 )
 
