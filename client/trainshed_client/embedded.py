@@ -54,6 +54,11 @@ class Lease:
     def take(self, is_healthy: Callable[[], bool], on_start: Callable[[], object]) -> None:
         self._home.create()
         with self._alone():
+            if (lock := self._home.lock()).is_held_elsewhere():
+                raise Unreachable(
+                    f"a service on {lock.other_host()} uses {self._home.path}; run the command "
+                    "there, set TRAINSHED_URL, or set TRAINSHED_HOME to a folder of this machine"
+                )
             if self._has_holders():
                 self._writer = self._open_writer()
             else:  # The service of a command that was killed may still be stopping.

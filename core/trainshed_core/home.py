@@ -1,15 +1,14 @@
 """The home folder, through which a local client finds the service and its token."""
 
 import secrets
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
 from urllib.parse import quote
 
 from trainshed_core.errors import CannotStart
+from trainshed_core.file_lock import FileLock
 
 DEFAULT_HOME = Path.home() / ".trainshed"
 DEFAULT_PORT = 8642
@@ -35,38 +34,27 @@ class Home:
     @contextmanager
     def hold(self) -> Iterator[None]:
         """Keep other services out, even those with another database."""
-        with self._lock_file.open("w") as file:
-            give_up = time.monotonic() + _PATIENCE_SECONDS
-            while not _try_lock(file, shared=False):  # `is_held` takes it for an instant.
-                if time.monotonic() >= give_up:
-                    raise CannotStart(
-                        f"Another service already uses {self.path}. Give this one its own --home."
-                    )
-                time.sleep(0.01)
+        lock = self.lock()
+        if not lock.acquire(_PATIENCE_SECONDS):  # `is_held` takes it for an instant.
+            where = f", on {host}," if (host := lock.other_host()) else ""
+            raise CannotStart(
+                f"Another service{where} already uses {self.path}. Give this one its own --home."
+            )
+        try:
             self.url_file.unlink(missing_ok=True)
             yield
+        finally:
+            lock.release()
 
     def is_held(self) -> bool:
-        """Whether a service runs from it. If not, anyone may listen at the URL in `url_file`."""
-        try:
-            with self._lock_file.open() as file:
-                return not _try_lock(file, shared=True)
-        except OSError:
-            return False
+        """Whether a service runs from it on this machine.
 
-    @property
-    def _lock_file(self) -> Path:
-        return self.path / "lock"
+        If not, anyone may listen at the URL in `url_file`, which must then get no token.
+        """
+        return self.lock().is_held_here()
 
-
-def _try_lock(file: TextIO, shared: bool) -> bool:
-    import fcntl  # Here, since the client imports this module on Windows too.
-
-    try:
-        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    def lock(self) -> FileLock:
+        return FileLock(self.path / "lock")
 
 
 def stored_token(file: Path) -> str:

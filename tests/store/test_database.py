@@ -1,5 +1,8 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from sqlalchemy import exc, text
@@ -125,3 +128,25 @@ def test_the_event_stores_planner_settings_reach_no_other_query(postgres):
             assert connection.scalar(show) == "on"
             latest_values(connection, [job.key])
             assert connection.scalar(show) == "on"
+
+
+DELETE_WITH_A_FULL_TMPDIR = """
+import pathlib, sys
+from tests.support.api import serve_api
+with serve_api(pathlib.Path(sys.argv[1])) as api:
+    job = api.start()
+    job.log_losses([1.0] * 20_000)
+    job.print(*["a line of some length" * 5] * 20_000)
+    job.finish()
+    print(api.http.delete(job.path).status_code)
+"""
+
+
+def test_a_full_temporary_folder_is_no_concern_of_the_database(tmp_path):
+    if subprocess.run(["unshare", "--mount", "true"]).returncode:
+        pytest.skip("mounting a small disk takes root")
+    (tmp_path / "tmp").mkdir()
+    mount = 'mount -t tmpfs -o size=4k tmpfs "$0" && TMPDIR="$0" exec "$@"'
+    python = [sys.executable, "-c", DELETE_WITH_A_FULL_TMPDIR, tmp_path]
+    command = ["unshare", "--mount", "sh", "-c", mount, tmp_path / "tmp", *python]
+    assert subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2]) == "204\n"

@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -54,6 +56,30 @@ class Postgres:
         name = next(self._names)
         self._run("createdb", f"--host={self.folder}", "--username=postgres", name)
         return f"postgresql://postgres@/{name}?host={self.folder}"
+
+    @contextmanager
+    def pooled(self, url):
+        """The URL of the same database through PgBouncer, in transaction mode with 3 sessions."""
+        program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        if program is None:
+            pytest.skip("PgBouncer is not installed")
+        (self.folder / "users").write_text('"postgres" ""\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host={self.folder}\n[pgbouncer]\npool_mode = transaction\n"
+            f"unix_socket_dir = {self.folder}\ndefault_pool_size = 3\n"
+            "auth_type = trust\nauth_file = users\n"
+        )
+        socket = self.folder / ".s.PGSQL.6432"
+        command = [program, "--quiet", "pgbouncer.ini"]
+        with subprocess.Popen(command, user=self._user, cwd=self.folder) as pooler:
+            try:
+                while not socket.exists():
+                    assert pooler.poll() is None, "PgBouncer did not start"
+                    time.sleep(0.01)
+                yield f"{url}&port=6432"
+            finally:
+                pooler.kill()
+                socket.unlink(missing_ok=True)
 
     def remove(self):
         self.stop()

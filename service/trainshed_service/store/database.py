@@ -5,48 +5,33 @@ import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import (
-    URL,
-    Connection,
-    Engine,
-    Table,
-    create_engine,
-    event,
-    exc,
-    make_url,
-)
+from sqlalchemy import Connection, Engine, Table, create_engine, event, exc
 from sqlalchemy.dialects import postgresql, sqlite
 
-from trainshed_core.errors import CannotStart
+from trainshed_core.file_lock import is_network_folder
 from trainshed_service.errors import DiskFull, ServiceError, Unavailable
+from trainshed_service.store.urls import parse_url
 
 _SQLITE_SETUP = (
     "PRAGMA foreign_keys = ON",
-    # With a write-ahead log, a killed process loses no commit. A power cut may lose the last ones.
-    "PRAGMA synchronous = NORMAL",
     "PRAGMA journal_size_limit = 67108864",
     "PRAGMA secure_delete = FAST",
+    # Otherwise a large DELETE needs room in TMPDIR, and reports its lack as a full database.
+    "PRAGMA temp_store = MEMORY",
 )
-_POSTGRESQL_SETUP = (
-    # So that the locks of a service whose machine vanished are freed within a minute.
-    "SET tcp_keepalives_idle = 20",
-    "SET tcp_keepalives_interval = 5",
-    "SET tcp_keepalives_count = 4",
+# So that the locks of a service whose machine vanished are freed within a minute.
+_POSTGRESQL_KEEPALIVES = (
+    "SET tcp_keepalives_idle = 20; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 4"
 )
-_POSTGRESQL_DEFAULTS = {
-    "application_name": "trainshed",
-    "client_encoding": "utf8",
-    "connect_timeout": "5",
-    "keepalives_idle": "20",
-    "tcp_user_timeout": "30000",
-}
 _BUSY_SECONDS = 60
 _RESERVE_BYTES = 8 * 2**20
 _SQLITE_UNAVAILABLE = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR)
 _POSTGRESQL_DISK_FULL = "53100"
+_POSTGRESQL_READ_ONLY = "25006"
 # Lost connections, deadlocks, exhausted resources, and a server that is starting or stopping.
 _POSTGRESQL_UNAVAILABLE = ("08", "40", "53", "57")
 
@@ -55,7 +40,7 @@ class Database:
     """One process's pools of connections. Any thread may use it."""
 
     def __init__(self, url: str) -> None:
-        self._url = _parse(url)
+        self._url = parse_url(url)
         self.is_sqlite = self._url.get_backend_name() == "sqlite"
         # Readers have a pool of their own, so that writers waiting for a lock cannot starve them.
         self._reader = self._create_engine(pool_size=10, isolation_level="REPEATABLE READ")
@@ -75,8 +60,13 @@ class Database:
         """The file of an SQLite database."""
         return Path(str(self._url.database))
 
+    @cached_property
+    def is_on_network(self) -> bool:
+        """Whether it is an SQLite file that other machines may open too, as on NFS."""
+        return self.is_sqlite and is_network_folder(self.path.resolve().parent)
+
     def read(self) -> AbstractContextManager[Connection]:
-        """A transaction that sees one consistent snapshot and blocks nobody."""
+        """A transaction that sees one snapshot. It blocks writers only if `is_on_network`."""
         return self._transaction(self._reader, "BEGIN")
 
     def write(self) -> AbstractContextManager[Connection]:
@@ -109,6 +99,7 @@ class Database:
         return Path(f"{self.path}.reserve")
 
     def close(self) -> None:
+        """Drop the pooled connections. A later transaction opens a new one."""
         self._reader.dispose()
         self._writer.dispose()
 
@@ -129,9 +120,10 @@ class Database:
         if self.is_sqlite:
             code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
             full, unavailable = code == sqlite3.SQLITE_FULL, code in _SQLITE_UNAVAILABLE
+            read_only = code == sqlite3.SQLITE_READONLY
         else:
             state = cause.sqlstate  # type: ignore[union-attr]
-            full = state == _POSTGRESQL_DISK_FULL
+            full, read_only = state == _POSTGRESQL_DISK_FULL, state == _POSTGRESQL_READ_ONLY
             unavailable = getattr(error, "connection_invalidated", False) or (
                 state.startswith(_POSTGRESQL_UNAVAILABLE)
                 if state
@@ -141,6 +133,11 @@ class Database:
             if self.is_sqlite:
                 self._reserve.unlink(missing_ok=True)
             return DiskFull(f"The disk of {self} is full; free some space or delete old jobs.")
+        if read_only:
+            self.close()  # After a failover, only a new connection finds the new primary.
+            return Unavailable(
+                f"Cannot write to {self}: it is read-only; try again once it is not."
+            )
         if unavailable:
             reason = str(cause).strip().partition("\n")[0]
             return Unavailable(f"Cannot reach {self}: {reason}")
@@ -164,33 +161,24 @@ class Database:
         engine = create_engine(
             self._url, pool_size=pool_size, max_overflow=8, hide_parameters=True, **options
         )
-
-        @event.listens_for(engine, "connect")
-        def set_up(connection: Any, _record: object) -> None:
-            for statement in _SQLITE_SETUP if self.is_sqlite else ["; ".join(_POSTGRESQL_SETUP)]:
-                connection.execute(statement)
-            connection.commit()
-
+        event.listen(
+            engine, "connect", self._set_up_sqlite if self.is_sqlite else _set_up_postgresql
+        )
         return engine
 
+    def _set_up_sqlite(self, connection: sqlite3.Connection, _record: object) -> None:
+        for statement in _SQLITE_SETUP:
+            connection.execute(statement)
+        # With a write-ahead log, a killed process loses no commit, and a power cut only the last
+        # ones. A rollback journal needs every sync to stay whole.
+        connection.execute(f"PRAGMA synchronous = {'FULL' if self.is_on_network else 'NORMAL'}")
 
-def _parse(url: str) -> URL:
-    scheme, _, rest = url.partition("://")
-    if scheme in ("sqlite", "sqlite+pysqlite") and rest[:1] == "/":
-        if rest[1:] in ("", ":memory:"):
-            raise CannotStart("The database URL must name a file: sqlite:////path/to/file.db.")
-        # Taken literally, since a home folder's name may hold "?" or "%".
-        return URL.create("sqlite", database=str(Path(rest[1:]).expanduser().absolute()))
-    if scheme in ("postgres", "postgresql", "postgresql+psycopg"):
-        try:
-            parsed = make_url(f"postgresql+psycopg://{rest}")
-        except (exc.ArgumentError, ValueError):
-            pass
-        else:
-            # An "@" in the host is the tail of a password, which messages would then show.
-            if "@" not in (parsed.host or ""):
-                return parsed.set(query={**_POSTGRESQL_DEFAULTS, **parsed.query})
-    raise CannotStart(
-        "The database URL must look like postgresql://user:password@host:5432/name, with special "
-        "characters percent-encoded, or like sqlite:////path/to/file.db."
-    )
+
+def _set_up_postgresql(connection: Any, _record: object) -> None:
+    """Leave no session state behind a pooler, whose sessions pass from client to client."""
+    [server_pid] = connection.execute("SELECT pg_backend_pid()").fetchone()
+    if server_pid == connection.info.backend_pid:  # A pooler makes up the number that it announces.
+        connection.execute(_POSTGRESQL_KEEPALIVES)
+    else:
+        connection.prepare_threshold = None
+    connection.commit()

@@ -27,8 +27,10 @@ def upgrade(database: Database) -> None:
     try:
         if database.is_sqlite:
             database.path.parent.mkdir(parents=True, exist_ok=True)
+            # A write-ahead log is indexed in shared memory, which no network file system shares.
+            journal = "DELETE" if database.is_on_network else "WAL"
             with database.connect() as connection, database.explaining_errors():
-                connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+                connection.exec_driver_sql(f"PRAGMA journal_mode = {journal}")
         with database.read() as connection:
             if _revision(connection) == HEAD:
                 return
