@@ -15,7 +15,12 @@ from trainshed_client.errors import Invalid
 from trainshed_client.local_files import LocalFiles
 from trainshed_client.packing import Parcel
 from trainshed_core.config import JobConfig
-from trainshed_core.config.parsing import MAX_CONFIG_BYTES, parse_config_text, parse_with_lines
+from trainshed_core.config.parsing import (
+    MAX_CONFIG_BYTES,
+    YamlError,
+    parse_config_text,
+    parse_with_lines,
+)
 from trainshed_core.config.problems import ConfigError
 from trainshed_core.config.validation import validate
 
@@ -94,7 +99,7 @@ def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:
         try:
             value: Any = parse_config_text(os.fsencode(f"{nested} {text}"))
         except ConfigError as error:
-            why = error.problems[0].message.partition(" (column")[0].partition("; that began")[0]
+            why = error.cause if isinstance(error, YamlError) else error.problems[0].message
             raise Invalid.of({f"--set {key}": why}) from None
         for step in steps:
             value = value[step]
@@ -118,7 +123,7 @@ def _copy(value: Any) -> Any:
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
     if isinstance(value, PurePath):  # It drops a leading ./, which marks a file among `args`.
-        return str(value) if value.is_absolute() else f"./{value}"
+        return value.as_posix() if value.anchor else f"./{value.as_posix()}"
     if isinstance(value, Mapping):
         return {key: _copy(item) for key, item in value.items()}
     return [_copy(item) for item in value] if isinstance(value, list | tuple) else value
@@ -169,4 +174,4 @@ def _as_invalid(lines: Mapping[str, int], overridden: Collection[str]) -> Iterat
             problem._replace(line=None) if _is_within(problem.field, overridden) else problem
             for problem in error.with_lines(lines).problems
         ]
-        raise Invalid.of_errors([problem._asdict() for problem in problems]) from None
+        raise Invalid.of_problems(problems) from None

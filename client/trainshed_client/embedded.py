@@ -5,7 +5,6 @@ command that uses the service holds open. So the service outlives none of them, 
 killed, and the first one to finish does not take it away from the others.
 """
 
-import fcntl
 import os
 import subprocess
 import sys
@@ -17,13 +16,14 @@ from trainshed_client.address import Finder
 from trainshed_client.client import Client
 from trainshed_client.errors import Unreachable
 from trainshed_core.home import Home
+from trainshed_core.locks import locked
 
 START_SECONDS = 120
 STOP_SECONDS = 90
 _SHOWN_LOG_LINES = 15
 
 
-class Lease:
+class EmbeddedService:
     """One command's hold on the home folder's embedded service.
 
     If it is `lazy`, a service that it starts runs no Ray and no job until somebody submits one.
@@ -34,6 +34,7 @@ class Lease:
         self._lazy = lazy
         self._pipe = home.path / "embedded.pipe"
         self._log = home.path / "embedded.log"
+        self._lock = home.path / "embedded.lock"
         self._writer: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -53,7 +54,7 @@ class Lease:
 
     def take(self, is_healthy: Callable[[], bool], on_start: Callable[[], object]) -> None:
         self._home.create()
-        with self._alone():
+        with locked(self._lock):
             if (lock := self._home.lock()).is_held_elsewhere():
                 raise Unreachable(
                     f"a service on {lock.other_host()} uses {self._home.path}; run the command "
@@ -73,7 +74,7 @@ class Lease:
         """Let go. The last holder waits for the service to end."""
         if self._writer is None:
             return
-        with self._alone():
+        with locked(self._lock):
             os.close(self._writer)
             self._writer = None
             if not self._has_holders():
@@ -147,33 +148,29 @@ class Lease:
         finally:
             os.close(reader)
 
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
-        with (self._home.path / "embedded.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
-
     def _failure(self, what: str) -> Unreachable:
         lines = self._log.read_text(errors="replace").splitlines()[-_SHOWN_LOG_LINES:]
         return Unreachable("\n  ".join([f"{what}. The end of {self._log}:", *lines]))
 
 
 @contextmanager
-def any_service(client: Client, on_start: Callable[[], object], lazy: bool) -> Iterator[Lease]:
+def any_service(
+    client: Client, on_start: Callable[[], object], lazy: bool
+) -> Iterator[EmbeddedService]:
     """Gives `client`, made with no arguments, a service to call.
 
     A `lazy` one is only for the jobs of earlier embedded ones. Any other home folder is empty, or
     is that of a `trainshed serve` whose database and storage are not known here.
     """
     finder = Finder()
-    lease = Lease(finder.home, lazy)
+    embedded = EmbeddedService(finder.home, lazy)
     try:
-        if finder.url is None and (lease.has_run_before or not lazy):
-            lease.take(client.healthy, on_start)
-        yield lease
+        if finder.url is None and (embedded.has_run_before or not lazy):
+            embedded.take(client.healthy, on_start)
+        yield embedded
     finally:
         client.close()
-        lease.release()
+        embedded.release()
 
 
 def _wait_for(condition: Callable[[], bool], seconds: float) -> bool:

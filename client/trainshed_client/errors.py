@@ -1,7 +1,9 @@
 """What the client raises."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
+
+from trainshed_core.errors import Problem, in_one_line
 
 
 class TrainshedError(Exception):
@@ -56,20 +58,18 @@ class Invalid(Refused):
     @property
     def faults(self) -> list[str]:
         """One line for each mistake."""
-        return [_fault(error) for error in self.problem.get("errors") or []]
+        return [
+            str(Problem(error["field"], error["message"], error.get("line")))
+            for error in self.problem.get("errors") or []
+        ]
 
     @classmethod
     def of(cls, fields: Mapping[str, str]) -> Self:
-        return cls.of_errors([{"field": key, "message": text} for key, text in fields.items()])
+        return cls.of_problems([Problem(*item) for item in fields.items()])
 
     @classmethod
-    def of_errors(cls, errors: list[dict[str, Any]]) -> Self:
+    def of_problems(cls, problems: Sequence[Problem]) -> Self:
         """Mistakes that the client found itself, in the form that the service gives them."""
-        problem = {"type": "about:blank", "title": "Invalid", "status": 422}
-        return cls(problem | {"detail": "; ".join(map(_fault, errors)), "errors": errors})
-
-
-def _fault(error: Mapping[str, Any]) -> str:
-    field, line = error["field"], error.get("line")
-    place = (f"{field} (line {line})" if field else f"line {line}") if line else field
-    return f"{place}: {error['message']}" if place else str(error["message"])
+        document = {"type": "about:blank", "title": "Invalid", "status": 422}
+        errors = [problem._asdict() for problem in problems]
+        return cls(document | {"detail": in_one_line(problems), "errors": errors})

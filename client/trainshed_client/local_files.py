@@ -1,19 +1,19 @@
 """Which of a config's strings name files on this machine, and so must be uploaded."""
 
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from trainshed_client.packing import Parcel
 from trainshed_core.config.data import idx_labels_beside
-from trainshed_core.config.problems import ConfigError, Problem
-from trainshed_core.errors import did_you_mean
+from trainshed_core.config.problems import ConfigError
+from trainshed_core.config.uploads import UPLOAD_PREFIX, Text, is_url, replace_texts
+from trainshed_core.errors import Problem, did_you_mean
 from trainshed_core.folders import CODE_LIMITS
 
-_FILE_FIELD = re.compile(r"code|data\.(train|validation|predict)(\.images|\.labels)?")
-_IN_ARGS = re.compile(r"(?!labels\.|environment\.).+\.args\..+", re.DOTALL)
+_RELATIVE = ("./", "../", f".{os.sep}", f"..{os.sep}")
+"""How an argument begins that names a local file."""
 _NEEDS_LABELS = ("train", "validation")
 
 
@@ -26,7 +26,7 @@ class LocalFiles:
 
     def found_in(self, config: dict[str, Any]) -> dict[str, Any]:
         """A copy of `config` with a `Parcel` for each local file. Raises `ConfigError`."""
-        found = {key: self._visit(value, str(key)) for key, value in config.items()}
+        found = replace_texts(config, self._found)
         if isinstance(data := found.get("data"), dict) and data.get("type", "idx") == "idx":
             for split in data.keys() & _NEEDS_LABELS:
                 data[split] = self._with_labels(data[split], f"data.{split}", "type" in data)
@@ -34,22 +34,17 @@ class LocalFiles:
             raise ConfigError(self._problems)
         return found
 
-    def _visit(self, value: Any, field: str) -> Any:
-        if isinstance(value, dict):
-            return {key: self._visit(item, f"{field}.{key}") for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._visit(item, f"{field}.{index}") for index, item in enumerate(value)]
-        if not isinstance(value, str) or not value:
-            return value
-        if _FILE_FIELD.fullmatch(field):
+    def _found(self, text: Text) -> Parcel | str | None:
+        field, value, place = text
+        if place == "file" and value:
             return self._file(value, field)
-        if value.startswith(("./", "../")) and _IN_ARGS.fullmatch(field):
+        if place == "argument" and value.startswith(_RELATIVE):
             path = self._existing(value, field)
             return self._parcel(path, field) if path else value
         return value
 
     def _file(self, text: str, field: str) -> Parcel | str | None:
-        if text.startswith("upload:") or "://" in text:
+        if text.startswith(UPLOAD_PREFIX) or is_url(text):
             return text
         if path := self._existing(text, field):
             return self._parcel(path, field)

@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from trainshed_core.locks import lock, locked
+
 MOUNTS = Path("/proc/self/mountinfo")
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 HEARTBEAT_SECONDS = 1.0
@@ -53,11 +55,11 @@ class FileLock:
 
     def acquire(self, patience_seconds: float) -> bool:
         """Take the lock, waiting this long for a process of this machine to let go."""
-        self.descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
-        give_up = time.monotonic() + patience_seconds
-        while not (locked := _try_flock(self.descriptor)) and time.monotonic() < give_up:
-            time.sleep(0.02)
-        if locked and self._write_record():
+        try:
+            self.descriptor = lock(self._path, timeout=patience_seconds)
+        except BlockingIOError:
+            return False
+        if self._write_record():
             return True
         self.release()
         return False
@@ -79,8 +81,10 @@ class FileLock:
     def is_held_here(self) -> bool:
         """Whether a process of this machine has the lock. It takes the lock for an instant."""
         try:
-            with self._path.open() as file:
-                return not _try_flock(file.fileno(), shared=True) and not self.other_host()
+            with locked(self._path, shared=True, timeout=0):
+                return False
+        except BlockingIOError:
+            return not self.other_host()
         except OSError:
             return False
 
@@ -129,13 +133,3 @@ class FileLock:
                 return _Holder(boot_id, host, os.fstat(file.fileno()).st_mtime_ns)
         except OSError:
             return None
-
-
-def _try_flock(descriptor: int, shared: bool = False) -> bool:
-    import fcntl  # Here, since the client imports this module on Windows too.
-
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from trainshed_core.errors import Problem, in_one_line
+
 
 class ServiceError(Exception):
     """The message says what was wrong, where, and what to do."""
@@ -23,10 +25,8 @@ class Invalid(ServiceError):
     """The request is at fault, in these fields."""
 
     def __init__(self, problems: Mapping[str, str]) -> None:
-        super().__init__(
-            "; ".join(f"{field}: {text}" if field else text for field, text in problems.items())
-        )
-        self.problems = dict(problems)
+        self.problems = [Problem(*item) for item in problems.items()]
+        super().__init__(in_one_line(self.problems))
 
 
 class TooLarge(ServiceError):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from trainshed_core.config import JobConfig
@@ -10,9 +9,10 @@ from trainshed_core.config.base import Python
 from trainshed_core.config.inheritance import inherit
 from trainshed_core.config.job import InitFrom
 from trainshed_core.config.parsing import Parsed
-from trainshed_core.config.problems import ConfigError, Problem
-from trainshed_core.config.uploads import UPLOAD_REF
+from trainshed_core.config.problems import ConfigError
+from trainshed_core.config.uploads import find_texts
 from trainshed_core.config.validation import validate
+from trainshed_core.errors import Problem
 from trainshed_core.protocol import MODEL_FILE
 from trainshed_core.schemas.jobs import Job
 from trainshed_service import layout
@@ -59,17 +59,18 @@ def _source(store: Store, init_from: InitFrom) -> Job:
     try:
         return store.jobs.get(init_from.job)
     except NotFound as error:
-        raise ConfigError([Problem("init_from.job", str(error))]) from None
+        raise ConfigError.at("init_from.job", str(error)) from None
 
 
 def _check(backend: Backend, config: JobConfig) -> None:
     """What the config alone cannot tell."""
     values = config.model_dump(mode="json")
-    problems = [*_broken_refs(values["code"], "code"), *_broken_refs(values["data"], "data")]
+    broken = "not a whole upload ref; use the `ref` that POST /v1/uploads gives"
+    problems = [Problem(text.field, broken) for text in find_texts(values) if text.is_broken_ref]
     try:
         backend.store.uploads.of(values)
     except Invalid as error:
-        problems += [Problem(field, message) for field, message in error.problems.items()]
+        problems += error.problems
     if why := never_fits(config.devices, backend.scheduler.cluster):
         problems.append(Problem("devices.count", f"{why}; ask for fewer devices, or other ones"))
     is_built_in = config.model is not None and not isinstance(config.model, Python)
@@ -80,14 +81,6 @@ def _check(backend: Backend, config: JobConfig) -> None:
         raise ConfigError(problems)
 
 
-def _broken_refs(value: Any, field: str) -> Iterator[Problem]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _broken_refs(item, f"{field}.{key}")
-    elif isinstance(value, str) and value.startswith("upload:") and not UPLOAD_REF.fullmatch(value):
-        yield Problem(field, "not a whole upload ref; use the `ref` that POST /v1/uploads gives")
-
-
 def _start_of(store: Store, config: JobConfig) -> StoredCheckpoint | None:
     if config.init_from is None:
         return None
@@ -95,7 +88,7 @@ def _start_of(store: Store, config: JobConfig) -> StoredCheckpoint | None:
         start = store.checkpoints.find(config.init_from.job, config.init_from.checkpoint)
     except NotFound as error:
         _source(store, config.init_from)
-        raise ConfigError([Problem("init_from.checkpoint", str(error))]) from None
+        raise ConfigError.at("init_from.checkpoint", str(error)) from None
     if config.operation == "training" and not config.init_from.weights_only:
         _expect_work_left(config, _source(store, config.init_from), start)
     return start
@@ -109,7 +102,7 @@ def _expect_work_left(config: JobConfig, source: Job, start: StoredCheckpoint) -
         if (limit := getattr(config, field)) is not None and limit <= done:
             why = f"the checkpoint has done {done:,} already, and they count"
             remedy = "raise it, or set init_from.weights_only to count from 0"
-            raise ConfigError([Problem(field, f"{why}; {remedy}")])
+            raise ConfigError.at(field, f"{why}; {remedy}")
 
 
 def _pinned(config: JobConfig, start: StoredCheckpoint | None) -> dict[str, Any]:

@@ -56,12 +56,12 @@ def test_a_config_survives_being_stored(keys):
         (composite(FIT, FIT), 'two terms are named "fit"'),
         (composite(FIT | {"name": "loss"}), "another name"),
         (composite(RIDGE), "all terms are penalties"),
-        (composite(FIT, RIDGE) | {"sharding": "fsdp"}, r"loss\.terms\.1` is a penalty"),
+        (composite(FIT, RIDGE) | {"sharding": "fsdp"}, r"loss\.terms\.1: is a penalty"),
         ({"evaluators": [{"type": "f1"}, {"type": "f1"}]}, 'second series called "f1"'),
         ({"listeners": [{"type": "timing"}] * 2}, "second timing"),
         (
             {"listeners": [STOPPING], "evaluators": [{"type": "accuracy"}]},
-            r'listeners\.0\.metric` .* never logs.* did you mean "accuracy"',
+            r'listeners\.0\.metric: .* never logs.* did you mean "accuracy"',
         ),
         ({"checkpoints": {"best": {"metric": "f1"}}}, "add it to `evaluators`"),
         (

@@ -65,6 +65,11 @@ def test_one_mistake_gets_one_message_at_its_field(text, field, words):
     assert words in problem.message
 
 
+def test_a_rule_about_several_keys_is_told_at_the_key_that_it_blames():
+    [problem] = problems(BASE | {"evaluators": [{"type": "f1"}] * 2})
+    assert str(problem).startswith('evaluators.1: would be a second series called "f1"')
+
+
 def test_all_mistakes_are_told_together_up_to_a_limit():
     assert [p.field for p in problems(BASE | {"seed": -1, "compile": 3})] == ["seed", "compile"]
     assert len(problems(BASE | {f"key{n}": 0 for n in range(5000)})) == MAX_PROBLEMS

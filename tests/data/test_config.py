@@ -7,10 +7,10 @@ from trainshed_core.config import JobConfig
 @pytest.mark.parametrize(
     ("data", "operation", "message"),
     [
-        ({"type": "npz"}, "training", r"needs `data\.train`"),
-        ({"type": "npz", "train": "a"}, "evaluation", r"needs `data\.validation`"),
-        ({"type": "idx", "train": "a"}, "inference", r"needs `data\.predict`"),
-        ({"type": "table", "train": "a"}, "training", r"needs `data\.target`"),
+        ({"type": "npz"}, "training", r"data\.train: .* needs"),
+        ({"type": "npz", "train": "a"}, "evaluation", r"data\.validation: .* needs"),
+        ({"type": "idx", "train": "a"}, "inference", r"data\.predict: .* needs"),
+        ({"type": "table", "train": "a"}, "training", r"data\.target: .* needs"),
         ({"type": "npz", "validation": "a", "validation_fraction": 0.1}, "training", "not both"),
         ({"type": "table", "encoding": "rot13"}, "training", "no such text encoding"),
     ],

@@ -15,7 +15,7 @@ import httpx
 import pytest
 
 from tests.support.service import wait_until
-from trainshed_client.embedded import Lease
+from trainshed_client.embedded import EmbeddedService
 from trainshed_core.home import Home
 
 ROOT = Path(__file__).parents[2]
@@ -102,16 +102,16 @@ def test_an_installed_copy_trains_the_example_and_serves_the_dashboard(source, t
     home, log = Home(tmp_path / "home"), Path("log")
     command = [trainshed, "run", "digits/config.yaml", "--output", "out"]
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as run:
-        lease = Lease(home)
+        embedded = EmbeddedService(home)
         try:
             wait_until(lambda: home.url_file.exists() or run.poll() is not None)
             # So that the service stays for the dashboard, however soon the job ends.
-            lease.take(home.url_file.exists, lambda: pytest.fail(log.read_text()))
+            embedded.take(home.url_file.exists, lambda: pytest.fail(log.read_text()))
             check_dashboard(home.url_file.read_text())
             assert run.wait(200) == 0, log.read_text()
         finally:
             run.kill()
-            lease.release()
+            embedded.release()
 
     job = json.loads(Path("out/job.json").read_text())
     assert job["latest"]["training_validation"]["accuracy"] > 0.9

@@ -17,7 +17,7 @@ from trainshed.archives import as_sent, is_archive, unpack, wrapped_folder
 from trainshed.data.cache import is_upload
 from trainshed.data.files import LocalFile, locate
 from trainshed_core.config.base import Python
-from trainshed_core.config.uploads import replace_texts
+from trainshed_core.config.uploads import Text, replace_texts
 from trainshed_core.errors import JobError, did_you_mean
 from trainshed_core.folders import CODE_LIMITS, is_litter
 
@@ -83,11 +83,12 @@ def with_folders(config: dict[str, Any], cache_dir: Path) -> dict[str, Any]:
     """`config`, with each uploaded folder that a factory is given made a folder again."""
     own_data = config["data"]["type"] == "python"
 
-    def restore(field: str, text: str) -> str:
-        for_factory = ".args." in field or (own_data and field.startswith("data."))
-        if for_factory and is_upload(path := Path(text)) and path.is_file():
+    def restore(text: Text) -> str:
+        field, value, place = text
+        for_factory = place == "argument" or (own_data and field.startswith("data."))
+        if for_factory and is_upload(path := Path(value)) and path.is_file():
             return str(as_sent(LocalFile(path, field), cache_dir))
-        return text
+        return value
 
     return replace_texts(config, restore)
 

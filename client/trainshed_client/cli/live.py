@@ -15,7 +15,7 @@ from trainshed_client.cli.plot import plot, points_for
 from trainshed_client.cli.terminal import facts, text
 from trainshed_client.cli.text import plain, size
 from trainshed_client.client import Client
-from trainshed_client.embedded import Lease
+from trainshed_client.embedded import EmbeddedService
 from trainshed_client.errors import Unreachable
 from trainshed_client.uploading import OnProgress
 from trainshed_core.at import Operation
@@ -52,12 +52,16 @@ def upload_progress(console: Console) -> Iterator[OnProgress | None]:
         )
 
 
-class Watcher:
-    """Shows one job until it ends. `lease` is the hold on its service, if that is embedded."""
+class JobDisplay:
+    """Shows one job until it ends. `embedded` is the hold on its service, if that is embedded."""
 
-    def __init__(self, client: Client, job: Job, console: Console, lease: Lease | None) -> None:
-        self._client, self._job, self._console, self._lease = client, job, console, lease
-        self._service_is_starting = bool(lease and lease.is_held and not lease.runs_no_jobs)
+    def __init__(
+        self, client: Client, job: Job, console: Console, embedded: EmbeddedService | None
+    ) -> None:
+        self._client, self._job, self._console, self._embedded = client, job, console, embedded
+        self._service_is_starting = bool(
+            embedded and embedded.is_held and not embedded.runs_no_jobs
+        )
         self._cursor: str | None = None
         self._plot: RenderableType = ""
         self._plotted_at = self._said_at = float("-inf")
@@ -103,8 +107,8 @@ class Watcher:
             if self._console.is_interactive:
                 self._draw()
         except Unreachable:
-            if self._lease:
-                self._lease.check()
+            if self._embedded:
+                self._embedded.check()
             self._outage_began = self._outage_began or time.monotonic()
             if time.monotonic() - self._outage_began > self._client.outage_seconds:
                 raise

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, NoReturn
 import typer
 
 from trainshed_client.cli import exits, terminal, views
-from trainshed_client.cli.live import Watcher, upload_progress
+from trainshed_client.cli.live import JobDisplay, upload_progress
 from trainshed_client.cli.text import plain, size
 from trainshed_client.client import Client
-from trainshed_client.embedded import Lease, any_service
+from trainshed_client.embedded import EmbeddedService, any_service
 from trainshed_client.errors import Conflict, Unreachable
 from trainshed_core.schemas.jobs import ENDED, Job, State
 
@@ -29,7 +29,7 @@ class Session:
 
     client: Client
     as_json: bool
-    lease: Lease | None = None
+    embedded: EmbeddedService | None = None
 
     def submit(self, draft: "Draft") -> Job:
         with upload_progress(terminal.console(stderr=True)) as on_progress:
@@ -52,7 +52,7 @@ class Session:
 
     def check_can_end(self, job: Job) -> None:
         """Raise rather than wait for a job that nothing will run."""
-        if self.lease and self.lease.runs_no_jobs and job.state not in ENDED:
+        if self.embedded and self.embedded.runs_no_jobs and job.state not in ENDED:
             raise Unreachable(
                 f"{views.title(job)} is {job.state}, and no service is running. "
                 "Start one with `trainshed serve`"
@@ -60,9 +60,9 @@ class Session:
 
     def watch(self, job: Job, tail: int | None = None) -> Job:
         self.check_can_end(job)
-        watcher = Watcher(self.client, job, terminal.console(stderr=self.as_json), self.lease)
-        job = watcher.watch(tail)
-        watcher.summarize()
+        display = JobDisplay(self.client, job, terminal.console(stderr=self.as_json), self.embedded)
+        job = display.watch(tail)
+        display.summarize()
         if job.error:
             terminal.console(stderr=True).print(views.failure(job.error), soft_wrap=True)
         return job
@@ -90,8 +90,8 @@ def session(as_json: bool = False, lazy: bool = False) -> Iterator[Session]:
                 elif not lazy:
                     terminal.note("starting a local service")
 
-            lease = held.enter_context(any_service(client, on_start, lazy))
-        yield Session(client, as_json, lease)
+            embedded = held.enter_context(any_service(client, on_start, lazy))
+        yield Session(client, as_json, embedded)
 
 
 def say_saved(files: Sequence[Path], stderr: bool = False) -> None:

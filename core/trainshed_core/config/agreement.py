@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from trainshed_core.config import listeners, losses
 from trainshed_core.config.base import Python
+from trainshed_core.config.problems import ConfigError
 from trainshed_core.errors import did_you_mean
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ _KEYS_OF_A_SCRIPT = {
 
 
 def check_agreement(config: JobConfig) -> None:
-    """Raises `ValueError`. Each message names the faulty field first."""
+    """Raises `ConfigError`."""
     if config.script:
         _check_script(config)
         return
@@ -34,18 +35,22 @@ def _check_script(config: JobConfig) -> None:
     """Refuse what only the built-in loop could act on, since a script would ignore it."""
     for key, field in type(config).model_fields.items():
         if key not in _KEYS_OF_A_SCRIPT and getattr(config, key) != field.default:
-            raise ValueError(
-                f"`{key}` has no effect on a `script`, which has a loop of its own; "
-                f"remove it, or pass it to the script as script.args.{key}"
+            raise ConfigError.at(
+                key,
+                "has no effect on a `script`, which has a loop of its own; "
+                f"remove it, or pass it to the script as script.args.{key}",
             )
     if config.init_from and config.init_from.weights_only:
-        raise ValueError(
-            "`init_from.weights_only` has no effect on a `script`, which decides what it loads "
-            "from trainshed.restored(); remove it"
+        raise ConfigError.at(
+            "init_from.weights_only",
+            "has no effect on a `script`, which decides what it loads "
+            "from trainshed.restored(); remove it",
         )
     path = config.script and config.script.path
     if path and not path.startswith("/") and config.code is None:
-        raise ValueError(f"`code` is missing; give the folder that holds {path}, as in code: .")
+        raise ConfigError.at(
+            "code", f"is missing; give the folder that holds {path}, as in code: ."
+        )
 
 
 def _terms(config: JobConfig) -> list[losses.CompositeTerm]:
@@ -56,9 +61,10 @@ def _check_evaluator_names(config: JobConfig) -> None:
     taken = {"loss", *(term.name for term in _terms(config))}
     for index, evaluator in enumerate(config.evaluators):
         if evaluator.series in taken:
-            raise ValueError(
-                f'`evaluators.{index}` would be a second series called "{evaluator.series}"; '
-                "give it a `name` of its own"
+            raise ConfigError.at(
+                f"evaluators.{index}",
+                f'would be a second series called "{evaluator.series}"; '
+                "give it a `name` of its own",
             )
         taken.add(evaluator.series)
 
@@ -67,15 +73,16 @@ def _check_single_listeners(config: JobConfig) -> None:
     types = [listener.type for listener in config.listeners]
     for index, kind in enumerate(types):
         if kind in _ONE_OF_A_KIND and kind in types[:index]:
-            raise ValueError(f"`listeners.{index}` is a second {kind}; keep one of them")
+            raise ConfigError.at(f"listeners.{index}", f"is a second {kind}; keep one of them")
 
 
 def _check_penalties(config: JobConfig) -> None:
     for index, term in enumerate(_terms(config)):
         if config.sharding == "fsdp" and isinstance(term.loss, losses.Penalty):
-            raise ValueError(
-                f"`loss.terms.{index}` is a penalty on whole weights, which no device has under "
-                "fsdp; use `optimizer.weight_decay`"
+            raise ConfigError.at(
+                f"loss.terms.{index}",
+                "is a penalty on whole weights, which no device has under "
+                "fsdp; use `optimizer.weight_decay`",
             )
 
 
@@ -93,14 +100,16 @@ def _check_followed_metrics(config: JobConfig) -> None:
     known = _validation_series(config)
     for field, metric in followed.items():
         if not validates:
-            raise ValueError(
-                f'`{field}` is "{metric}" in validation, which a job without validation data '
-                "never logs; give `data.validation` or `data.validation_fraction`"
+            raise ConfigError.at(
+                field,
+                f'is "{metric}" in validation, which a job without validation data '
+                "never logs; give `data.validation` or `data.validation_fraction`",
             )
         if known is not None and metric not in known:
-            raise ValueError(
-                f'`{field}` is "{metric}", which the job never logs: its validations give '
-                f"{', '.join(known)}{did_you_mean(metric, known) or '; add it to `evaluators`'}"
+            raise ConfigError.at(
+                field,
+                f'is "{metric}", which the job never logs: its validations give '
+                f"{', '.join(known)}{did_you_mean(metric, known) or '; add it to `evaluators`'}",
             )
 
 

@@ -16,8 +16,11 @@ Real = Annotated[float, Field(ge=-1e30, le=1e30)]
 Index = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 Glob = Annotated[str, Field(min_length=1, max_length=180, pattern=ONE_LINE)]
 """A name from `named_parameters()`, or a glob of such names."""
-File = Annotated[str, Field(min_length=1, max_length=4096, json_schema_extra={"format": "file"})]
-"""An upload ref, a path on the worker nodes, or an fsspec URL."""
+FILE_MARK = object()
+File = Annotated[
+    str, Field(min_length=1, max_length=4096, json_schema_extra={"format": "file"}), FILE_MARK
+]
+"""An upload ref, a path on the worker nodes, or an fsspec URL. The client uploads a local one."""
 
 
 class Section(BaseModel):

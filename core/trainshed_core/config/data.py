@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from trainshed_core.config.base import File, Python, Section
+from trainshed_core.config.problems import ConfigError
 
 Column = Annotated[str, Field(min_length=1, max_length=1000, coerce_numbers_to_str=True)]
 Columns = Annotated[list[Column], Field(max_length=100_000)]
@@ -33,16 +34,15 @@ class Source(Section):
             raise ValueError("give either `validation` or `validation_fraction`, not both")
         return self
 
-    def lacks(self, operation: str) -> str | None:
-        """What a job of this operation needs and is not given, in words; None if nothing."""
+    def check_for(self, operation: str) -> None:
+        """Raise if a job of this operation needs a key that is not given."""
         if operation == "training" and self.train is None:
-            return "a training job needs `data.train`"
+            raise ConfigError.at("data.train", "a training job needs the rows to train on")
         if operation == "inference" and self.predict is None:
-            return "an inference job needs `data.predict`"
+            raise ConfigError.at("data.predict", "an inference job needs the rows to predict for")
         held_out = self.train is not None and self.validation_fraction is not None
         if operation == "evaluation" and self.validation is None and not held_out:
-            return "an evaluation job needs `data.validation`"
-        return None
+            raise ConfigError.at("data.validation", "an evaluation job needs the rows to score")
 
 
 class Npz(Source):
@@ -130,10 +130,10 @@ class Table(Source):
             raise ValueError("no such text encoding; one is, for example, `shift_jis`") from None
         return name
 
-    def lacks(self, operation: str) -> str | None:
+    def check_for(self, operation: str) -> None:
         if operation == "training" and self.target is None:
-            return "a table needs `data.target`, the column to predict"
-        return super().lacks(operation)
+            raise ConfigError.at("data.target", "a table needs the column to predict")
+        super().check_for(operation)
 
 
 def _as_component(value: Any) -> Any:
@@ -180,8 +180,8 @@ class PythonData(Source, Python):
     predict: File | None = None
     """If given, it is passed to the factory as `predict=`."""
 
-    def lacks(self, operation: str) -> str | None:
-        return None
+    def check_for(self, operation: str) -> None:
+        """The factory may need no file."""
 
 
 DataConfig = Annotated[Npz | Idx | Table | ImageFolder | PythonData, Field(discriminator="type")]

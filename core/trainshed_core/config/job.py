@@ -14,6 +14,7 @@ from trainshed_core.config.listeners import ListenerConfig
 from trainshed_core.config.losses import LossConfig
 from trainshed_core.config.models import ModelConfig
 from trainshed_core.config.optimizers import OptimizerConfig
+from trainshed_core.config.problems import ConfigError
 from trainshed_core.config.script import Script
 
 Name = Annotated[str, Field(max_length=200, pattern=ONE_LINE)]
@@ -196,13 +197,13 @@ class JobConfig(Section):
     def _has_a_length(self) -> Self:
         is_endless = self.epochs is None and self.iterations is None
         if self.operation == "training" and self.script is None and is_endless:
-            raise ValueError("a training job needs `epochs` or `iterations`")
+            raise ConfigError.at("epochs", "a training job needs `epochs` or `iterations`")
         return self
 
     @model_validator(mode="after")
     def _has_its_data(self) -> Self:
-        if self.data and (lack := self.data.lacks(self.operation)):
-            raise ValueError(lack)
+        if self.data:
+            self.data.check_for(self.operation)
         return self
 
     @model_validator(mode="after")

@@ -13,7 +13,8 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
-from trainshed_core.config.problems import ConfigError, Path, Problem, dotted
+from trainshed_core.config.problems import ConfigError, Path, dotted
+from trainshed_core.errors import Problem
 
 MAX_CONFIG_BYTES = 2**20
 """The largest config file, and the most text that its aliases may expand to."""
@@ -42,6 +43,14 @@ _HABITS = {
 _TOO_DEEP = f"lists and mappings are nested more than {MAX_DEPTH} deep"
 _TOO_LONG = f"YAML may hold {MAX_YAML_VALUES:,} values; use JSON, or put large data in an upload"
 _TOO_MANY = f"the config has more than {MAX_VALUES:,} values; put large data in an upload"
+
+
+class YamlError(ConfigError):
+    """Text that is not YAML. `cause` says why, without the `position` in the text."""
+
+    def __init__(self, cause: str, position: str, line: int) -> None:
+        super().__init__([Problem("", cause + position, line)])
+        self.cause = cause
 
 
 class Parsed(NamedTuple):
@@ -254,8 +263,10 @@ def _syntax_error(text: str, as_json: ValueError, as_yaml: MarkedYAMLError) -> C
     since = f"; that began on line {began.line + 1}" if began and began.line != mark.line else ""
     if "\n" not in text and text.count(": ") > 1:
         since = "; if its line breaks were lost, use curl's --data-binary in place of -d"
-    return _error(f"not valid YAML: {what} (column {mark.column + 1}){since}", line=mark.line + 1)
+    return YamlError(
+        f"not valid YAML: {what}", f" (column {mark.column + 1}){since}", mark.line + 1
+    )
 
 
 def _error(message: str, path: Path = (), line: int | None = None) -> ConfigError:
-    return ConfigError([Problem(dotted(path), message, line)])
+    return ConfigError.at(dotted(path), message, line)

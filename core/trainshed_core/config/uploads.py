@@ -1,41 +1,107 @@
-"""Upload refs, wherever in a config they stand."""
+"""Which of a config's strings name files: the client, the service and the workers all ask here."""
 
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple, get_args
 
-UPLOAD_REF = re.compile(r"upload:([0-9a-f]{64})")
+from pydantic import BaseModel
+
+from trainshed_core.config.base import FILE_MARK
+from trainshed_core.config.job import JobConfig
+from trainshed_core.config.problems import Path
+
+UPLOAD_PREFIX = "upload:"
+
+_UPLOAD_REF = re.compile(UPLOAD_PREFIX + "([0-9a-f]{64})")
+_START_OF_REF = re.compile(UPLOAD_PREFIX + "[0-9a-fA-F]{4}")
 _PLAIN_TEXT_KEYS = ("name", "labels")
 
+Place = Literal["file", "argument", "other"]
+"""A key of the type `File`, anything below a factory's `args`, or any other key."""
 
-def replace_texts(config: dict[str, Any], replace: Callable[[str, str], str]) -> dict[str, Any]:
-    """A copy of `config` in which `replace(field, text)` stands for what may name a file."""
 
-    def visit(value: Any, field: str) -> Any:
+class Text(NamedTuple):
+    """A string of a config that may name a file."""
+
+    field: str
+    value: str
+    place: Place
+
+    @property
+    def sha256(self) -> str | None:
+        """The upload that it names, if it is an upload ref."""
+        ref = _UPLOAD_REF.fullmatch(self.value)
+        return ref[1] if ref else None
+
+    @property
+    def is_broken_ref(self) -> bool:
+        """Whether it is meant as an upload ref, but was cut short or mistyped."""
+        if self.sha256:
+            return False
+        if self.place == "argument":
+            return _START_OF_REF.match(self.value) is not None
+        return self.place == "file" and self.value.startswith(UPLOAD_PREFIX)
+
+
+def is_url(file: str) -> bool:
+    return "://" in file
+
+
+def replace_texts(config: dict[str, Any], replace: Callable[[Text], Any]) -> dict[str, Any]:
+    """A copy of `config`, valid or not, with `replace(text)` for each of its `Text`s."""
+
+    def visit(value: Any, path: Path) -> Any:
         if isinstance(value, dict):
-            return {key: visit(item, f"{field}.{key}") for key, item in value.items()}
+            return {key: visit(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, list):
-            return [visit(item, f"{field}.{index}") for index, item in enumerate(value)]
-        return replace(field, value) if isinstance(value, str) else value
+            return [visit(item, (*path, index)) for index, item in enumerate(value)]
+        if isinstance(value, str):
+            return replace(Text(".".join(map(str, path)), value, _place_of(path)))
+        return value
 
     return {
-        key: value if key in _PLAIN_TEXT_KEYS else visit(value, key)
+        key: value if key in _PLAIN_TEXT_KEYS else visit(value, (key,))
         for key, value in config.items()
     }
 
 
+def find_texts(config: dict[str, Any]) -> list[Text]:
+    found: list[Text] = []
+    replace_texts(config, found.append)
+    return found
+
+
 def replace_uploads(config: dict[str, Any], replace: Callable[[str, str], str]) -> dict[str, Any]:
     """A copy of `config` in which `replace(field, sha256)` stands for each upload ref."""
-
-    def replace_ref(field: str, text: str) -> str:
-        ref = UPLOAD_REF.fullmatch(text)
-        return replace(field, ref[1]) if ref else text
-
-    return replace_texts(config, replace_ref)
+    return replace_texts(
+        config, lambda text: replace(text.field, text.sha256) if text.sha256 else text.value
+    )
 
 
 def find_uploads(config: dict[str, Any]) -> dict[str, str]:
     """The SHA-256 of the upload that each field names."""
-    found: dict[str, str] = {}
-    replace_uploads(config, found.setdefault)
-    return found
+    return {text.field: text.sha256 for text in find_texts(config) if text.sha256}
+
+
+def _place_of(path: Path) -> Place:
+    if path in _FILE_KEYS:
+        return "file"
+    return "argument" if "args" in path[1:-1] else "other"
+
+
+def _file_keys(annotation: Any, path: Path, above: frozenset[type]) -> Iterator[Path]:
+    """Where the models have a `File`. `above` ends the search in those that contain themselves."""
+    if annotation is FILE_MARK:
+        yield path
+    elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        if annotation not in above:
+            for name, field in annotation.model_fields.items():
+                yield from _file_keys(
+                    field.rebuild_annotation(), (*path, name), above | {annotation}
+                )
+    else:
+        for argument in get_args(annotation):
+            yield from _file_keys(argument, path, above)
+
+
+_FILE_KEYS = frozenset(_file_keys(JobConfig, (), frozenset()))

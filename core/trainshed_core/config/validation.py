@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from pydantic import AliasChoices, BaseModel, ValidationError
 
 from trainshed_core.config.base import ONE_LINE
-from trainshed_core.config.problems import ConfigError, Path, Problem, dotted
-from trainshed_core.errors import did_you_mean
+from trainshed_core.config.problems import ConfigError, Path, dotted
+from trainshed_core.errors import Problem, did_you_mean, nearest
 
 MAX_PROBLEMS = 20
 """The most mistakes that one refusal lists."""
@@ -62,8 +62,7 @@ def validate(model: type[Model], values: Any, at: Path = ()) -> Model:
     else:
         problems = list(_booleans_taken_as_numbers(values, valid, ()))
     if problems:
-        placed = [p._replace(field=".".join(filter(None, [dotted(at), p.field]))) for p in problems]
-        raise ConfigError(placed[:MAX_PROBLEMS])
+        raise ConfigError(ConfigError(problems[:MAX_PROBLEMS]).under(at))
     return valid
 
 
@@ -78,7 +77,8 @@ def describe(errors: Sequence[Error]) -> str:
         if error["type"] not in (*_EXPECTED, "literal_error", "enum"):
             return str(error["msg"])
     wanted = " or ".join(dict.fromkeys(_expected(error) for error in errors))
-    hint = did_you_mean(value.lower(), re.findall(r'"(\w+)"', wanted)) if _is_word(value) else ""
+    choices = [word for error in errors for word in _choices(error)]
+    hint = did_you_mean(value.lower(), choices) if _is_word(value) else ""
     return f"should be {wanted}, not {_show(value)}{hint}"
 
 
@@ -93,6 +93,11 @@ def _expected(error: Error) -> str:
     if error["type"] in ("literal_error", "enum"):
         return str(context["expected"]).replace("'", '"')
     return _PATTERNS.get(context.get("pattern")) or _EXPECTED[error["type"]].format(**context)
+
+
+def _choices(error: Error) -> list[str]:
+    """The words of a `Literal` or an enum, which pydantic gives only as "'a', 'b' or 'c'"."""
+    return re.findall(r"'(\w+)'", str(error.get("ctx", {}).get("expected", "")))
 
 
 def _is_word(value: Any) -> bool:
@@ -114,7 +119,7 @@ def _problems(model: type[BaseModel], values: Any, errors: Sequence[Error]) -> l
         found.setdefault(path, []).append(error)
         places[path] = annotation, section
 
-    problems: dict[Path, Problem] = {}
+    problems: dict[Path, list[Problem]] = {}
     misspelt = set()
     around = {path[:length] for path in found for length in range(len(path))}
     for path, here in found.items():
@@ -123,23 +128,24 @@ def _problems(model: type[BaseModel], values: Any, errors: Sequence[Error]) -> l
         if not telling and path in around:
             continue
         annotation, section = places[path]
-        kind, where = here[0]["type"], path
+        kind, raised = here[0]["type"], (telling or here)[0].get("ctx", {}).get("error")
+        if isinstance(raised, ConfigError):
+            problems[path] = raised.under(path)
+            continue
+        where = path
         if kind == "extra_forbidden" and section:
-            message = _unknown_key(str(path[-1]), section)
-            if near := re.search(r'did you mean "(\w+)"', message):
-                misspelt.add((*path[:-1], near[1]))
+            message, meant = _unknown_key(str(path[-1]), section)
+            misspelt.add((*path[:-1], meant))
         elif kind in ("union_tag_invalid", "union_tag_not_found"):
             where, message = (*path, "type"), _unknown_type(here[0]["input"], annotation)
         else:
             message = describe(telling or here)
-            # A rule about several keys is told at the first one that it names.
-            if not path and (named := re.search(r"`([\w.]+)`", message)):
-                where = (named[1],)
-        problems[path] = Problem(dotted(where), message)
+        problems[path] = [Problem(dotted(where), message)]
     return [
         problem
-        for path, problem in problems.items()
+        for path, told in problems.items()
         if not (path in misspelt and found[path][0]["type"] == "missing")
+        for problem in told
     ]
 
 
@@ -217,17 +223,19 @@ def _keys(section: type[BaseModel]) -> dict[Any, Any]:
     return types | {alias: types[name] for alias, name in _aliases(section).items()}
 
 
-def _unknown_key(key: str, section: type[BaseModel]) -> str:
+def _unknown_key(key: str, section: type[BaseModel]) -> tuple[str, str | None]:
+    """The message, and the key of the section that it may be a misspelling of."""
     if name := _aliases(section).get(key):
-        return f"means the same as `{name}`, which is given too; keep one of them"
+        return f"means the same as `{name}`, which is given too; keep one of them", None
     homes = [
         f"`{name}`"
         for name, field in section.model_fields.items()
         if any(key in _keys(inner) for inner in _sections(field.annotation))
     ]
     if homes and key != "type":
-        return f"unknown key here; it belongs under {' or '.join(homes)}"
-    return unknown("key", key, list(section.model_fields))
+        return f"unknown key here; it belongs under {' or '.join(homes)}", None
+    known = list(section.model_fields)
+    return unknown("key", key, known), nearest(key[:200].lower(), known)
 
 
 def _unknown_type(value: Any, annotation: Any) -> str:

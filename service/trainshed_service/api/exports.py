@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from fastapi import Response
 
 from trainshed_core.schemas.history import History, HistoryRow
+from trainshed_core.spreadsheets import as_text
 from trainshed_service.api.replies import PARQUET_TYPE, download
 from trainshed_service.store.events.formats import export_schema
 
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
 
 Format = Literal["csv", "parquet"]
 MEDIA_TYPES = {"csv": "text/csv", "parquet": PARQUET_TYPE}
-
-_FORMULA_START = r"^(\s*[=+\-@＝＋－＠]|[\t\r\n])"  # noqa: RUF001
 
 
 def export_events(batches: Iterable["pa.RecordBatch"], job_id: str, format: Format) -> Response:
@@ -57,7 +56,9 @@ def _cells(column: "pa.Array") -> "pa.Array":
     import pyarrow.compute as pc
 
     if pa.types.is_string(column.type):
-        return pc.replace_substring_regex(column, _FORMULA_START, r"'\1")
+        coded = column.dictionary_encode()
+        texts = [as_text(text) for text in coded.dictionary.to_pylist()]
+        return pa.array(texts, pa.string()).take(coded.indices)
     if pa.types.is_timestamp(column.type):
         return pc.replace_substring(column.cast(pa.string()), " ", "T")
     if pa.types.is_floating(column.type) and pc.all(pc.is_finite(column)).as_py() is False:

@@ -5,7 +5,7 @@ import time
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from trainshed_core.config.problems import Problem
+from trainshed_core.errors import Problem
 from trainshed_service.api.callers import STRANGER, identify
 from trainshed_service.api.dependencies import Api
 from trainshed_service.api.problems import problem_response

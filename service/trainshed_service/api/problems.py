@@ -11,8 +11,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
 
-from trainshed_core.config.problems import ConfigError, Problem
+from trainshed_core.config.problems import ConfigError
 from trainshed_core.config.validation import MAX_PROBLEMS, Error, describe
+from trainshed_core.errors import Problem, in_one_line
 from trainshed_core.schemas import service
 from trainshed_service import errors
 
@@ -55,16 +56,14 @@ def _encodable(text: str) -> str:
 
 def _invalid(problems: Sequence[Problem]) -> Response:
     listed = problems[:MAX_PROBLEMS]
-    return problem_response(422, "; ".join(map(str, listed)), listed)
+    return problem_response(422, in_one_line(listed), listed)
 
 
 async def _refused(_: Request, error: errors.ServiceError) -> Response:
-    if isinstance(error, errors.Invalid):
-        return _invalid([Problem(*item) for item in error.problems.items()])
     return problem_response(_STATUSES[type(error)], str(error))
 
 
-async def _bad_config(_: Request, error: ConfigError) -> Response:
+async def _bad_input(_: Request, error: ConfigError | errors.Invalid) -> Response:
     return _invalid(error.problems)
 
 
@@ -112,8 +111,9 @@ async def _crashed(_: Request, __: Exception) -> Response:
 
 
 HANDLERS: dict[int | type[Exception], Callable[[Request, Any], Coroutine[Any, Any, Response]]] = {
-    **dict.fromkeys([errors.Invalid, *_STATUSES], _refused),
-    ConfigError: _bad_config,
+    **dict.fromkeys(_STATUSES, _refused),
+    ConfigError: _bad_input,
+    errors.Invalid: _bad_input,
     RequestValidationError: _bad_parameters,
     HTTPException: _no_route,
     ClientDisconnect: _cut_off,

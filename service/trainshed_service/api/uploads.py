@@ -11,6 +11,7 @@ from typing import Annotated
 from anyio import CancelScope, to_thread
 from fastapi import APIRouter, Path, Query, Request
 
+from trainshed_core.config.uploads import UPLOAD_PREFIX
 from trainshed_core.schemas.jobs import Upload
 from trainshed_service import housekeeping, layout
 from trainshed_service.api.bodies import body_chunks
@@ -56,12 +57,12 @@ async def get_upload(
     api: ForViewers, sha256: Annotated[str, Path(description="The file's SHA-256, in hex.")]
 ) -> Upload:
     """Whether a file is there already, so that it need not be sent again."""
-    sha256 = sha256.lower().removeprefix("upload:")
+    sha256 = sha256.lower().removeprefix(UPLOAD_PREFIX)
     find = partial(api.store.uploads.size, sha256)
     size = await api.read(find) if sha256.isalnum() else None
     if size is None:
         raise NotFound("there is no such upload; send the file to POST /v1/uploads")
-    return Upload(ref=f"upload:{sha256}", size=size)
+    return Upload(ref=UPLOAD_PREFIX + sha256, size=size)
 
 
 def safe_name(filename: str) -> str:
@@ -97,7 +98,7 @@ class _Draft:
         with housekeeping.upload_lock:
             self._backend.storage.publish(self._path, layout.upload(sha256))
             self._backend.store.uploads.add(sha256, self._size, name)
-        return Upload(ref=f"upload:{sha256}", size=self._size)
+        return Upload(ref=UPLOAD_PREFIX + sha256, size=self._size)
 
 
 async def _copy(chunks: AsyncIterator[bytes], draft: _Draft) -> None:

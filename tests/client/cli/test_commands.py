@@ -10,7 +10,7 @@ from tests.support.api import CONFIG, until
 from tests.support.events import Logged
 from trainshed_client import Client, Unreachable
 from trainshed_client.cli import terminal
-from trainshed_client.cli.live import Watcher
+from trainshed_client.cli.live import JobDisplay
 from trainshed_core.at import At, Operation
 from trainshed_service import serve
 from trainshed_service.scheduler import node
@@ -118,7 +118,7 @@ def test_ctrl_c_cancels_a_run_but_not_a_watch(api, client, trainshed, monkeypatc
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Watcher, "watch", interrupt)
+    monkeypatch.setattr(JobDisplay, "watch", interrupt)
     assert trainshed("run", "job.json").code == 130
     assert client.jobs().jobs[0].state == "cancelled"
     job = api.submit()

@@ -1,13 +1,13 @@
 """Work that a node does once and keeps: downloads, unpacked archives, decoded data."""
 
-import fcntl
 import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
+
+from trainshed_core.locks import locked
 
 _FORMAT = 3
 """Raise it when what an entry holds changes, so that old entries are not read."""
@@ -37,7 +37,10 @@ def cached(cache_dir: Path, kind: str, key: object, fill: Callable[[Path], objec
     digest = hashlib.sha256(ascii((_FORMAT, key)).encode()).hexdigest()[:32]
     entry = cache_dir / f"{kind}-{digest}"
     if not entry.exists():
-        with _locked(entry.with_suffix(".making")) as workshop:
+        workshop = entry.with_suffix(".making")
+        workshop.mkdir(parents=True, exist_ok=True)
+        os.utime(workshop)
+        with locked(workshop):
             if not entry.exists():
                 _make(workshop / "partial", fill, entry)
     os.utime(entry)
@@ -52,15 +55,3 @@ def _make(partial: Path, fill: Callable[[Path], object], entry: Path) -> None:
         partial.rename(entry)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[Path]:
-    folder.mkdir(parents=True, exist_ok=True)
-    os.utime(folder)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield folder
-    finally:
-        os.close(descriptor)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from trainshed.data.cache import cached
+from trainshed_core.config.uploads import is_url
 from trainshed_core.errors import JobError, did_you_mean
 
 MAX_DATA_BYTES = 256 * 2**30
@@ -39,7 +40,7 @@ class LocalFile:
 
 def locate(file: str, field: str, cache_dir: Path) -> LocalFile:
     """A local path as it is; what a URL names, downloaded once for each version of it."""
-    if "://" in file:
+    if is_url(file):
         return LocalFile(_download(file, field, cache_dir), field)
     path = Path(file).expanduser().absolute()
     try:

@@ -3,7 +3,6 @@
 import csv
 import itertools
 import math
-import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,15 +15,10 @@ from numpy.typing import NDArray
 
 from trainshed.data.npy import write_header
 from trainshed_core.errors import JobError
+from trainshed_core.spreadsheets import as_text
 
 MAX_COLUMNS = 1000
 _CHUNK_VALUES = 2**16
-_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)(\s*[=+\-@]|[\t\r\n])")
-
-
-def as_text(cell: str) -> str:
-    """A cell that a spreadsheet shows rather than runs."""
-    return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,19 +3,18 @@
 All the node's devices share it, and agree through file locks.
 """
 
-import fcntl
 import hashlib
 import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from trainshed_core.errors import JobError
 from trainshed_core.launch import Damaged, Folders, Input
+from trainshed_core.locks import lock, locked
 from trainshed_core.protocol import FileInfo
 from trainshed_core.storage import CHUNK_BYTES, Storage, link_or_copy
 
@@ -34,12 +33,11 @@ class Workspace:
         self._artifacts = self._root / Folders.ARTIFACTS
         self._seen: dict[Path, tuple[int, int]] = {}
         self._partial: BinaryIO | None = None
-        with _locked(node):
+        with _lock_node(node):
             for folder in (self._cache, self._artifacts, self._root / Folders.WORK):
                 folder.mkdir(parents=True, exist_ok=True)
             (self._root / "began").touch()
-            self._hold = os.open(self._root, os.O_RDONLY)
-            fcntl.flock(self._hold, fcntl.LOCK_SH)
+            self._hold = lock(self._root, shared=True)
 
     def leave(self) -> None:
         if self._partial:
@@ -126,11 +124,11 @@ class Workspace:
 def tidy(node: Path) -> None:
     """Remove the attempts' folders that no device holds, and the cache's oldest past its size."""
     limit = int(os.environ.get("TRAINSHED_CACHE_BYTES") or DEFAULT_CACHE_BYTES)
-    with _locked(node):
+    with _lock_node(node):
         in_use_since = time.time()
         for folder in node.glob("attempts/*"):
             try:
-                with _locked(folder, fcntl.LOCK_NB):
+                with locked(folder, timeout=0):
                     _remove(folder)
             except BlockingIOError:
                 in_use_since = min(in_use_since, (folder / "began").stat().st_mtime)
@@ -148,15 +146,9 @@ def tidy(node: Path) -> None:
                 excess -= size
 
 
-@contextmanager
-def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
-        yield
-    finally:
-        os.close(descriptor)
+def _lock_node(node: Path) -> AbstractContextManager[None]:
+    node.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return locked(node)
 
 
 _folder_sizes: dict[tuple[Path, int], int] = {}
