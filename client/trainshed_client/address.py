@@ -7,6 +7,7 @@ from pathlib import Path
 
 import httpx
 
+from trainshed_client import full_package
 from trainshed_client.errors import Invalid, Unreachable
 from trainshed_core.home import DEFAULT_HOME, Home
 
@@ -53,6 +54,9 @@ class Finder:
     def remedy(self) -> str:
         if self.url:
             return "Check the URL, and that the service is running"
+        if not full_package.is_installed():
+            needs = full_package.HOW_TO_INSTALL
+            return f"Set TRAINSHED_URL and TRAINSHED_TOKEN. A service of your own needs {needs}"
         return "Start one with `trainshed serve`, or set TRAINSHED_URL and TRAINSHED_TOKEN"
 
 

@@ -3,14 +3,15 @@
 import os
 import secrets
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 from urllib.parse import quote
 
 from pydantic_core import to_json
 
 from trainshed_client.address import Finder
-from trainshed_client.errors import Conflict, Invalid, NotFound, TrainshedError, Unreachable
+from trainshed_client.artifact_paths import paths_inside
+from trainshed_client.errors import Conflict, Invalid, NotFound, Unreachable
 from trainshed_client.polling import Poll
 from trainshed_client.transport import Model, Transport
 from trainshed_client.uploading import OnProgress, send
@@ -302,8 +303,8 @@ class Client:
         return self._transport.download(_path(job, f"artifacts/{quote(name)}"), {}, Path(file))
 
     def download_artifacts(self, job: JobRef, folder: FilePath) -> list[Path]:
-        files = {item.name: _inside(Path(folder), item.name) for item in self.artifacts(job)}
-        return [self.download_artifact(job, name, file) for name, file in files.items()]
+        files = paths_inside(Path(folder), (item.name for item in self.artifacts(job)))
+        return [self.download_artifact(job, name, file) for file, name in files.items()]
 
     def export_history(self, job: JobRef, file: FilePath, name: str = "loss", **query: Any) -> Path:
         """Save a curve as CSV, or as Parquet if `file` ends so. It takes `history`'s arguments."""
@@ -377,11 +378,3 @@ def _format(file: FilePath) -> str:
     if suffix not in ("", ".csv", ".parquet"):
         raise Invalid.of({"": f"cannot write a {suffix} file; give a .csv or a .parquet"})
     return suffix[1:] or "csv"
-
-
-def _inside(folder: Path, name: str) -> Path:
-    """Where an artifact goes. A job's own code chose the name, so it is not trusted."""
-    file = folder / name
-    if ".." in PurePosixPath(name).parts or folder.resolve() not in file.resolve().parents:
-        raise TrainshedError(f"the artifact {name!r} would lie outside {folder}; nothing was saved")
-    return file

@@ -7,11 +7,11 @@ killed, and the first one to finish does not take it away from the others.
 
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from trainshed_client import full_package
 from trainshed_client.address import Finder
 from trainshed_client.client import Client
 from trainshed_client.errors import Unreachable
@@ -108,8 +108,7 @@ class EmbeddedService:
             self._writer = self._open_writer()
             os.set_blocking(reader, True)
             self._process = subprocess.Popen(
-                # -P keeps the user's own modules, in the current folder, from replacing ours.
-                [sys.executable, "-P", "-m", "trainshed_service"],
+                full_package.SERVICE,
                 env=os.environ | settings,
                 stdin=reader,
                 stdout=subprocess.DEVNULL,
@@ -165,7 +164,8 @@ def any_service(
     finder = Finder()
     embedded = EmbeddedService(finder.home, lazy)
     try:
-        if finder.url is None and (embedded.has_run_before or not lazy):
+        may_start = finder.url is None and full_package.is_installed()
+        if may_start and (embedded.has_run_before or not lazy):
             embedded.take(client.healthy, on_start)
         yield embedded
     finally:

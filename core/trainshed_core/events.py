@@ -6,11 +6,6 @@ from numpy.typing import NDArray
 
 from trainshed_core.at import Frame, Operation
 
-MAX_SERIES = 10_000
-"""The most series that one job may log."""
-MAX_SERIES_NAME = 200
-"""The most characters in a series' name."""
-
 EVENT_ROW = np.dtype(
     [
         ("series", "<i4"),  # index into EventBatch.series

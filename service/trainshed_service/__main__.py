@@ -1,12 +1,7 @@
-"""`python -m trainshed_service`: the service, set up by `TRAINSHED_*` variables alone."""
+"""`python -m trainshed_service [serve | node]`. With no command it serves."""
 
 import sys
 
-from trainshed_core.errors import CannotStart
-from trainshed_service.serve import serve
-from trainshed_service.settings import Settings
+from trainshed_service.cli import main
 
-try:
-    serve(Settings())
-except CannotStart as error:
-    sys.exit(str(error))
+main(sys.argv[1:])

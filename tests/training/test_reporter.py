@@ -10,7 +10,7 @@ from trainshed.training import reporter as module
 from trainshed.training.reporter import Reporter
 from trainshed_core.at import At, Frame
 from trainshed_core.errors import JobError
-from trainshed_core.events import MAX_SERIES
+from trainshed_core.limits import MAX_SERIES
 
 
 class SlowLink:

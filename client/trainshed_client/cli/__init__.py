@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from trainshed_client import full_package
 from trainshed_client.cli import inspecting, serving, starting, steering
 from trainshed_client.cli.exits import report
 from trainshed_client.errors import TrainshedError
@@ -28,7 +29,8 @@ def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        print(f"trainshed {version('trainshed')}")
+        package = "trainshed" if full_package.is_installed() else "trainshed-client"
+        print(package, version(package))
         raise typer.Exit
 
 

@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from pydantic_core import to_json
 
+from trainshed_client.artifact_paths import local_path
 from trainshed_client.client import Client
 from trainshed_client.errors import Invalid, NotFound
 from trainshed_core.at import Operation
@@ -57,7 +58,7 @@ def _saved_files(client: Client, folder: Path) -> set[Path]:
         return set()
     files = {folder / name for name in (HISTORY, EPOCHS)}
     with suppress(NotFound):
-        named = {folder / ARTIFACTS / item.name for item in client.artifacts(job_id)}
+        named = {local_path(folder / ARTIFACTS, item.name) for item in client.artifacts(job_id)}
         files |= named.intersection((folder / ARTIFACTS).rglob("*"))
     return set(filter(Path.is_file, files))
 
@@ -67,7 +68,7 @@ def save_artifact(
 ) -> Path:
     """Into the file `output`, or the folder if it is one or has no suffix."""
     if is_folder(output):
-        output /= PurePosixPath(name).name
+        output = local_path(output, PurePosixPath(name).name)
     if name == MODEL and all(item.name != name for item in client.artifacts(job)):
         return client.download_model(job, output, checkpoint)
     return client.download_artifact(job, name, output)

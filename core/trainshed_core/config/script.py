@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
 from trainshed_core.config.base import ONE_LINE, Section
-from trainshed_core.events import MAX_SERIES_NAME
+from trainshed_core.limits import MAX_SERIES_NAME
 
 _TAGS = ("iteration", "epoch")
 """The named groups of a pattern that say where its value belongs."""

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
 from trainshed_core.at import Operation
-from trainshed_core.events import MAX_SERIES_NAME
+from trainshed_core.limits import MAX_SERIES_NAME
 from trainshed_core.schemas.comparison import MAX_COMPARED, Histories
 from trainshed_core.schemas.history import MAX_POINTS, Epochs, History, HistoryRow, SeriesList
 from trainshed_service.api import exports

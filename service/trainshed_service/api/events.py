@@ -10,7 +10,7 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
 from trainshed_core.at import Operation
-from trainshed_core.events import MAX_SERIES_NAME
+from trainshed_core.limits import MAX_SERIES_NAME
 from trainshed_core.schemas.events import MAX_PAGE, EventPage
 from trainshed_core.schemas.jobs import ACTIVE, State
 from trainshed_core.schemas.logs import LogPage

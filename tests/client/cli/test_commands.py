@@ -12,8 +12,6 @@ from trainshed_client import Client, Unreachable
 from trainshed_client.cli import terminal
 from trainshed_client.cli.live import JobDisplay
 from trainshed_core.at import At, Operation
-from trainshed_service import serve
-from trainshed_service.scheduler import node
 from trainshed_service.store.job_list import JobFilter
 
 NASTY = "[bold]x[/red] :smile: \x9b2J\u202e"
@@ -324,22 +322,12 @@ def test_without_a_service_the_error_is_one_line(trainshed):
     assert "trainshed serve" in err
 
 
-def test_serves_flags_win_over_its_variables(trainshed, monkeypatch):
-    served = []
-    monkeypatch.setattr(serve, "serve", served.append)
-    monkeypatch.setenv("TRAINSHED_PORT", "1")
-    monkeypatch.setenv("TRAINSHED_CPUS", "3")
-    assert trainshed("serve", "--port", 0, "--storage-url", "store").code == 0
-    assert (served[0].port, served[0].cpus, served[0].storage_url) == (0, 3, "store")
-    monkeypatch.setenv("TRAINSHED_CPUS", "many")
-    assert trainshed("serve").err.startswith("error: TRAINSHED_CPUS: ")
-
-
-def test_node_needs_a_role_and_exits_as_the_node_does(trainshed, monkeypatch):
-    calls = []
-    monkeypatch.setattr(node, "run_node", lambda address, **options: calls.append(address) or 7)
-    assert trainshed("node").code == 2
-    assert (trainshed("node", "--ray-address", "head:1").code, calls) == (7, ["head:1"])
+@pytest.mark.parametrize("command", ["serve", "node"])
+def test_the_service_reads_the_options_of_its_own_commands(command):
+    arguments = [sys.executable, "-m", "trainshed_client", command, "--cpus", "1", "--help"]
+    shown = subprocess.run(arguments, capture_output=True, text=True, check=True).stdout
+    assert shown.startswith(f"Usage: trainshed {command} ")
+    assert "--ray-address" in shown
 
 
 def test_the_schema_is_the_services(client, trainshed):

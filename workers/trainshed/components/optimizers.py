@@ -13,7 +13,7 @@ from trainshed_core.config import JobConfig
 from trainshed_core.config.optimizers import Adam, OptimizerConfig, PythonOptimizer, Sgd
 from trainshed_core.config.trackers import TrackerConfig
 from trainshed_core.errors import JobError
-from trainshed_core.events import MAX_SERIES_NAME
+from trainshed_core.limits import MAX_SERIES_NAME
 
 _OPTIMIZERS: dict[str, Any] = {
     "sgd": torch.optim.SGD,

@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor
 from trainshed.components.base import Scalar
 from trainshed_core.at import At, Frame, Operation
 from trainshed_core.errors import JobError
-from trainshed_core.events import EVENT_ROW, MAX_SERIES, MAX_SERIES_NAME, EventBatch
+from trainshed_core.events import EVENT_ROW, EventBatch
+from trainshed_core.limits import MAX_SERIES, MAX_SERIES_NAME
 from trainshed_core.protocol import Link, Progress
 
 PERIOD_SECONDS = 0.125

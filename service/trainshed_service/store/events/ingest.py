@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from sqlalchemy import Connection, bindparam, func, insert, select
 
-from trainshed_core.events import EVENT_ROW, MAX_SERIES, EventBatch
+from trainshed_core.events import EVENT_ROW, EventBatch
+from trainshed_core.limits import MAX_SERIES
 from trainshed_service.errors import TooLarge
 from trainshed_service.store.bulk import insert_columns, upsert
 from trainshed_service.store.events import buckets, state
