@@ -13,6 +13,8 @@ from trainshed_core.config import JobConfig
         ({"type": "table", "train": "a"}, "training", r"data\.target: .* needs"),
         ({"type": "npz", "validation": "a", "validation_fraction": 0.1}, "training", "not both"),
         ({"type": "table", "encoding": "rot13"}, "training", "no such text encoding"),
+        ({"type": "table", "dates": {"day": "DD/MM/YYYY"}}, "training", "`strptime` format"),
+        ({"type": "table", "numeric": ["a"], "categorical": ["A"]}, "training", "keep it in one"),
     ],
 )
 def test_what_can_be_seen_without_the_data_is_refused_at_once(data, operation, message):

@@ -1,5 +1,7 @@
 import shutil
+import struct
 import sys
+import zlib
 from types import SimpleNamespace
 
 import fsspec
@@ -36,7 +38,8 @@ def pets(tmp_path):
 
 @pytest.fixture
 def transforms(monkeypatch):
-    monkeypatch.setitem(sys.modules, "transforms", SimpleNamespace(noisy=noisy, halved=halved))
+    module = SimpleNamespace(noisy=noisy, halved=halved, same=lambda: lambda image: image)
+    monkeypatch.setitem(sys.modules, "transforms", module)
 
 
 @pytest.mark.parametrize("packing", [None, "zip", "gztar", "not cached"])
@@ -138,3 +141,87 @@ def test_validation_may_lack_a_class_but_not_add_one(tmp_path, pets):
     save(tmp_path / "check/cats/0.png", "red")
     with pytest.raises(JobError, match=r'"cats" is not a class.*did you mean "cat"'):
         load(tmp_path, config)
+
+
+def save_deep_png(path, pixels):
+    """Pillow cannot write 16-bit colour."""
+
+    def chunk(kind, body):
+        check = struct.pack(">I", zlib.crc32(kind + body))
+        return struct.pack(">I", len(body)) + kind + body + check
+
+    header = struct.pack(">IIBBBBB", pixels.shape[1], len(pixels), 16, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels))
+    parts = chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + parts)
+
+
+@pytest.fixture
+def scans(tmp_path):
+    """A folder of gray images of several depths, and their values."""
+    ramp = np.arange(6).reshape(2, 3)
+    images = {
+        "a/float.tif": (ramp / 4 - 0.1).astype(np.float32),
+        "a/int.tif": (ramp * 30_000 - 5).astype(np.int32),
+        "b/12-bit.png": (ramp * 41).astype(np.uint16),
+        "b/byte.png": (ramp * 51).astype(np.uint8),
+    }
+    for name, pixels in images.items():
+        (tmp_path / "scans" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / "scans" / name)
+    values = np.stack(list(images.values())) / np.reshape([1, 65535, 65535, 255], (4, 1, 1))
+    return {"type": "image_folder", "train": tmp_path / "scans"}, torch.tensor(values).float()
+
+
+@pytest.mark.usefixtures("transforms")
+@pytest.mark.parametrize("way", ["cached", "not cached", "rgb", "transformed"])
+def test_deep_images_keep_their_values(tmp_path, scans, monkeypatch, way):
+    config, values = scans
+    if way == "not cached":
+        monkeypatch.setattr(image_folder, "MAX_DECODED_BYTES", 30)
+    config |= {"rgb": {"mode": "rgb"}, "transformed": {"transform": "transforms:same"}}.get(way, {})
+    expected = values[:, None].expand(-1, 3 if way == "rgb" else 1, -1, -1)
+    torch.testing.assert_close(whole(load(tmp_path, config).train)[0], expected)
+
+
+def test_deep_colour_keeps_its_low_bits(tmp_path, pets):
+    pixels = np.arange(72).reshape(4, 6, 3) * 901
+    save_deep_png(pets / "cat/00.png", pixels)
+    inputs, _ = whole(load(tmp_path, {"type": "image_folder", "train": pets}).train)
+    assert (inputs[1] * 65535).round().permute(1, 2, 0).tolist() == pixels.tolist()
+
+
+def test_a_model_of_the_first_release_still_gets_eight_bits(tmp_path, scans):
+    fitted = load(tmp_path, scans[0]).fitted | {"images": {"mode": "L", "size": [2, 3]}}
+    assert whole(load(tmp_path, scans[0], fitted).train)[0][2].sum() == 0
+
+
+def test_pixels_that_are_no_numbers_are_refused(tmp_path, pets):
+    save(pets / "cat/2.tif", float("nan"), "F")
+    with pytest.raises(JobError, match=r"cat/2\.tif \(it has NaN"):
+        load(tmp_path, {"type": "image_folder", "train": pets})
+
+
+@pytest.mark.parametrize(
+    ("folders", "are_splits"),
+    [
+        ("train/a test/a", True),
+        ("Training/a Testing/a", True),
+        ("TRAIN VAL", True),
+        ("seg_train/a seg_test/a seg_pred", True),
+        ("train2017/a val2017/a", True),
+        ("valid/a test_set/a", True),
+        ("train truck", False),
+        ("train_station test_tube", False),
+        ("trained/a contest/a valve/a", False),
+    ],
+)
+def test_splits_are_not_taken_for_classes(tmp_path, folders, are_splits):
+    for folder in folders.split():
+        save(tmp_path / "root" / folder / "0.png", "red")
+    config = {"type": "image_folder", "train": tmp_path / "root"}
+    if are_splits:
+        with pytest.raises(JobError, match="are splits, not classes"):
+            load(tmp_path, config)
+    else:
+        assert len(load(tmp_path, config).info.classes) == len(folders.split())

@@ -1,9 +1,10 @@
 """Where a job's rows come from."""
 
 import re
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from trainshed_core.config.base import File, Python, Section
 from trainshed_core.config.problems import ConfigError
@@ -23,6 +24,8 @@ class Source(Section):
     predict: Any = None
     shuffle: bool = True
     """Take the training rows in a new order in each epoch. A stream keeps its own order."""
+    drop_last: bool = False
+    """Leave out the training rows at an epoch's end that make no whole batch."""
     workers: Annotated[int, Field(ge=0, le=256)] = 0
     """Loader processes for each device. Rows that are already in memory need none and use none."""
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -87,8 +90,22 @@ class Idx(Source):
     """The images to predict for."""
 
 
+def _is_date_format(form: str) -> str:
+    try:
+        datetime.strptime(datetime.now(UTC).strftime(form), form)  # noqa: DTZ007
+    except (ValueError, re.error):
+        pass
+    else:
+        if re.search("%[YyGcx]", form):
+            return form
+    raise ValueError('should be a `strptime` format with a year, such as "%d/%m/%Y"')
+
+
+DateFormat = Annotated[str, Field(max_length=100), AfterValidator(_is_date_format)]
+
+
 class Table(Source):
-    """CSV, TSV or Parquet files. Column names match whatever their letter case."""
+    """CSV, TSV, JSON Lines or Parquet files. Column names match whatever their letter case."""
 
     type: Literal["table"]
     train: File | None = None
@@ -103,10 +120,16 @@ class Table(Source):
     """Whether the target holds classes or numbers. `auto` goes by the loss, else by its values."""
     scale_target: bool = True
     """Train on standardised target numbers. Evaluators and predictions keep the column's units."""
+    columns: Columns = Field(default=[])
+    """The names of all columns, in order, for CSV and TSV files that have no header."""
     drop: Columns = Field(default=[])
     """Columns to leave out, such as ids."""
     categorical: Columns = Field(default=[])
     """Columns to take as categories even though they hold numbers or very many values."""
+    numeric: Columns = Field(default=[])
+    """Columns to take as numbers even though they look like codes, dates or ids."""
+    dates: Annotated[dict[Column, DateFormat], Field(max_length=1000)] = Field(default={})
+    """The `strptime` formats of columns of dates, by name, where the cells do not show them."""
     na_values: Annotated[list[Cell], Field(max_length=1000)] = Field(default=[])
     """Cells that mean "missing", besides empty ones and, among numbers, `NA`, `NaN` and `null`."""
     separator: Annotated[str, Field(pattern=r"^[\t !#-~]$")] | None = None
@@ -129,6 +152,18 @@ class Table(Source):
         except (LookupError, ValueError):
             raise ValueError("no such text encoding; one is, for example, `shift_jis`") from None
         return name
+
+    @model_validator(mode="after")
+    def _columns_have_one_type(self) -> Self:
+        typed: dict[str, str] = {}
+        for field in ("categorical", "numeric", "dates"):
+            for name in getattr(self, field):
+                if (other := typed.setdefault(name.casefold(), field)) != field:
+                    raise ConfigError.at(field, f'"{name}" is in `{other}` too; keep it in one')
+        for name in [self.target] if isinstance(self.target, str) else self.target or []:
+            if typed.get(name.casefold()) == "dates":
+                raise ConfigError.at("dates", f'"{name}" is the target, which cannot be dates')
+        return self
 
     def check_for(self, operation: str) -> None:
         if operation == "training" and self.target is None:
@@ -179,6 +214,8 @@ class PythonData(Source, Python):
     """If given, it is passed to the factory as `validation=`."""
     predict: File | None = None
     """If given, it is passed to the factory as `predict=`."""
+    sharded: bool | None = None
+    """Whether a stream gives each rank rows of its own. Default: what its first rows show."""
 
     def check_for(self, operation: str) -> None:
         """The factory may need no file."""

@@ -9,17 +9,6 @@ from trainshed_core.errors import JobError
 TRAIN = "id,color,size,label\na1,red,1,no\na2,blue,3,yes\na3,red,1,no\na4,blue,3,yes\n"
 
 
-@pytest.fixture
-def table(tmp_path):
-    def config(target="label", **options):
-        for split in {"train", "validation", "predict"} & options.keys():
-            (tmp_path / f"{split}.csv").write_text(options[split], encoding="utf-8")
-            options[split] = tmp_path / f"{split}.csv"
-        return {"type": "table", "target": target, **options}
-
-    return config
-
-
 def with_targets(values):
     return "x,label\n" + "".join(f"{row},{value}\n" for row, value in enumerate(values))
 

@@ -118,7 +118,10 @@ BROKEN = {
     'column "size", line 4: "3,5" is not a number with the decimal mark "."': CLEAN.replace(
         "\n3,", '\n"3,5",'
     ),
-    'column "size", line 2: "10%" is not a number': "size,label\n10%,a\n20%,b\n",
+    r'column "size", line 2: "\(10\)" is not a number': "size,label\n(10),a\n20,b\n",
+    'column "city", line 2: a quote opens': CLEAN.replace("Zürich,c", '"Zürich,c').replace(
+        "Oslo", 'Oslo"'
+    ),
     'column "price", line 3: "inf" is infinite': CLEAN.replace("800", "inf"),
     'column "label", line 3: the cell is empty': CLEAN.replace("Oslo,tea", "Oslo,"),
     'line 3 has 5 cells.*after the column "label"': CLEAN.replace("Oslo", "Oslo, NO"),
@@ -153,7 +156,7 @@ def parquet_bytes(**columns):
 def test_parquet_that_unpacks_past_the_limit_is_refused_unless_its_bulk_is_dropped(
     read, monkeypatch
 ):
-    monkeypatch.setattr(reading, "MAX_PARQUET_BYTES", 10**6)
+    monkeypatch.setattr(reading, "MAX_COLUMN_BYTES", 10**6)
     content = parquet_bytes(x=range(100), essay=["a" * 20_000] * 100, label=["a", "b"] * 50)
     with pytest.raises(JobError, match="would unpack to more than the limit"):
         read(content, "t.parquet")
@@ -161,7 +164,7 @@ def test_parquet_that_unpacks_past_the_limit_is_refused_unless_its_bulk_is_dropp
 
 
 def test_the_categories_of_a_parquet_column_count_once(read, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_PARQUET_BYTES", 10**6)
+    monkeypatch.setattr(reading, "MAX_COLUMN_BYTES", 10**6)
     monkeypatch.setattr(reading, "_BATCH_ROWS", 10)
     kinds = pa.array([f"{'kind' * 50}{n % 100}" for n in range(1000)]).dictionary_encode()
     content = parquet_bytes(kind=kinds, label=["a", "b"] * 500)
@@ -189,10 +192,47 @@ def test_text_that_unpacks_past_the_limit_is_refused(read, monkeypatch):
         read(gzip.compress(CLEAN.encode()), "t.csv.gz")
 
 
-def test_every_column_of_ids_is_named_at_once(read):
-    rows = "".join(f"k{n},2027-01-{n + 1:02},{n % 3},{'ab'[n % 2]}\n" for n in range(30))
-    with pytest.raises(JobError, match=r'(?s)"code".*\n.*"day"'):
-        read(f"code,day,x,label\n{rows}")
+def test_a_quoted_cell_may_hold_lines_that_are_as_wide_as_rows(read):
+    places = ['"7 Mill Lane\nUnit 4, York, North Yorkshire"', '"Dock ""B""\n2, Hull, East"']
+    data = read("size,label,place\n" + "".join(f"{n},{'ab'[n]},{places[n]}\n" for n in (0, 1)))
+    assert whole(data.train)[0].tolist() == [[-1, 1, 0], [1, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("content", "target"),
+    [
+        ("4,0.5,1\n7,1.5,0\n2,2.5,1\n9,3.5,0\n", "2"),
+        ("4,0.5,1\n7,1.5,0\n2,2.5,1\n9,3.5,0\n", "1"),
+        ("4,0.5,spam\n7,1.5,ham\n2,2.5,spam\n", "spam"),
+        ("4,0.5,spam\n7,1.5,ham\n2,2.5,spam\n", "label"),
+    ],
+)
+def test_a_row_of_data_is_not_taken_for_the_header(read, content, target):
+    with pytest.raises(JobError, match=r"no header, name its columns in `data\.columns`"):
+        read(content, target=target)
+
+
+@pytest.mark.parametrize("header", ["0,1,2", "x,2020,2", "2022,1012,2"])
+def test_columns_may_be_named_by_numbers(read, header):
+    assert read(f"{header}\n4,0.5,1\n7,1.5,0\n", target="2").train.rows == 2
+
+
+def test_the_target_may_be_named_like_one_of_its_classes(read):
+    assert read("size,spam\n4,spam\n7,ham\n", target="spam").info.classes == ("ham", "spam")
+
+
+def test_the_config_names_the_columns_of_a_file_without_a_header(read, tmp_path):
+    names, _, rows = CLEAN.partition("\n")
+    for content in (rows, CLEAN, rows.replace(",", "\t")):
+        assert_is_the_clean_table(data := read(content, columns=names.split(",")))
+    given = {"type": "table", "predict": tmp_path / "new.csv", "columns": names.split(",")}
+    for content in ("1.5,1200,Zürich\n", "1.5,1200,Zürich,\n", "city,size,price\nZürich,1.5,1200"):
+        given["predict"].unlink(missing_ok=True)
+        given["predict"].write_text(content, encoding="utf-8")
+        new = load(tmp_path, given, data.fitted, operation="inference")
+        assert torch.equal(whole(new.predict)[0], whole(data.train)[0][:1])
+    with pytest.raises(JobError, match=r"4 cells.*`data\.columns` has 2 names"):
+        read(rows, columns=["size", "label"])
 
 
 def test_predictions_carry_the_ids_of_their_rows(read, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from trainshed.data.cache import cached
 from trainshed.data.collation import Collator
 from trainshed.data.dataset_source import DatasetSource
 from trainshed.data.files import LocalFile
-from trainshed.data.images import SUFFIXES, ImageFiles, as_input, channels_first
+from trainshed.data.images import SUFFIXES, ImageFiles, Size, as_input
 from trainshed.data.npy import as_tensor, mapped, write_header
 from trainshed.data.predictions import Predictions
 from trainshed.data.request import Request
@@ -33,7 +34,12 @@ MAX_DECODED_BYTES = 2**31
 MIXED_SIDE = 224
 """Images of mixed sizes are brought to their median size, with no side longer than this."""
 
-Size = tuple[int, int]
+_SPLIT_NAME = re.compile(
+    r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<test>test(?:ing)?)|"
+    r"(?P<validation>val(?:id(?:ation|ate)?)?|dev|eval(?:uation)?|hold-?out))"
+    r"(?:set|data|images)?(?![a-z])"
+)
+
 Transform = Callable[[Image.Image], Any]
 
 
@@ -56,15 +62,18 @@ class _Rows:
         return len(self.files.names)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
-        image = self.files.decode(index, self.mode, self.size)
-        inputs = as_input(self.transform(image) if self.transform else image)
+        if self.transform:
+            inputs = as_input(self.transform(self.files.image(index, self.mode, self.size)))
+        else:
+            inputs = as_floats(torch.from_numpy(self.files.pixels(index, self.mode, self.size)))
         return (inputs,) if self.labels is None else (inputs, self.labels[index])
 
 
 def load(request: Request) -> Data:
     config = request.config.data
     assert isinstance(config, ImageFolder)
-    folders = request.read(lambda file: _list(file, request.cache_dir))
+    keep_depth = request.fitted.get("images", {"keep_depth": True}).get("keep_depth", False)
+    folders = request.read(lambda file: _list(file, keep_depth, request.cache_dir))
     first = next(iter(folders))
     mode, size = _format(folders[first], config, request)
     known = request.fitted_info
@@ -78,7 +87,7 @@ def load(request: Request) -> Data:
         files = folders[folder].files
         labels = None if split == "predict" else _labels(files, classes or ())
         rows = _Rows(files, labels, mode, size, transforms.get(split, transforms["other"]))
-        return _batch_source(rows, folders[folder].version, request)
+        return _batch_source(rows, folders[folder], request)
 
     sources = {split: source_of(split, split) for split in folders}
     if "train" in sources and (held := request.hold_out(sources["train"].rows)):
@@ -86,10 +95,11 @@ def load(request: Request) -> Data:
         sources["validation"] = source_of("train", "validation").select(held[1])
     info = DataInfo(_input_shape(sources[first]), len(classes) if classes else None, classes)
     predictions = Predictions(classes, keys=lambda: {"file": folders["predict"].files.names})
-    return request.data(sources, info, predictions, images={"mode": mode, "size": size and [*size]})
+    images = {"mode": mode, "size": size and [*size], "keep_depth": keep_depth}
+    return request.data(sources, info, predictions, images=images)
 
 
-def _list(source: LocalFile, cache_dir: Path) -> _Folder:
+def _list(source: LocalFile, keep_depth: bool, cache_dir: Path) -> _Folder:
     root = source.path
     if root.is_file() and root.suffix.lower() in SUFFIXES and source.field == "data.predict":
         root, found = root.parent, [(root.name, root.stat().st_size, root.stat().st_mtime_ns)]
@@ -102,7 +112,8 @@ def _list(source: LocalFile, cache_dir: Path) -> _Folder:
         found = sorted(_walk(str(root), "", {root.resolve()}))
     if not found:
         raise source.error(f"it holds no images, which are files ending in {' '.join(SUFFIXES)}")
-    return _Folder(ImageFiles(source, str(root), [name for name, _, _ in found]), (root, found))
+    files = ImageFiles(source, str(root), [name for name, _, _ in found], keep_depth)
+    return _Folder(files, (root, found))
 
 
 def _unwrapped(folder: Path, labelled: bool) -> Path:
@@ -136,11 +147,22 @@ def _fit_classes(files: ImageFiles) -> tuple[str, ...]:
         raise files.source.error(
             "it needs one folder of images for each class, and at least two classes"
         )
-    if "train" in names and {"val", "valid", "validation", "test"}.intersection(names):
+    if _are_splits(names, files.names):
         raise files.source.error(
             f"its folders ({', '.join(names)}) are splits, not classes; give each split by itself"
         )
     return tuple(names)
+
+
+def _are_splits(folders: list[str], paths: list[str]) -> bool:
+    """Whether two are named for different splits. `train station` must hold folders to count."""
+    nested = {path.partition("/")[0] for path in paths if path.count("/") > 1}
+    splits = set()
+    for folder in folders:
+        find = _SPLIT_NAME.search if folder in nested else _SPLIT_NAME.fullmatch
+        if found := find(folder.lower()):
+            splits.add(found.lastgroup)
+    return len(splits) > 1
 
 
 def _labels(files: ImageFiles, classes: tuple[str, ...]) -> list[int]:
@@ -176,11 +198,11 @@ def _format(folder: _Folder, config: ImageFolder, request: Request) -> tuple[str
 def _survey(folder: _Folder, cache_dir: Path) -> dict[str, Any]:
     def fill(entry: Path) -> None:
         headers = map(folder.files.survey, range(len(folder.files.names)))
-        heights, widths, grays = zip(*headers, strict=True)
+        heights, widths, grays, deep = zip(*headers, strict=True)
         size = [median_low(heights), median_low(widths)]
         if len({*heights}) + len({*widths}) > 2 and max(size) > MIXED_SIDE:
             size = [max(1, round(side * MIXED_SIDE / max(size))) for side in size]
-        found = {"mode": "L" if all(grays) else "RGB", "size": size}
+        found = {"mode": "L" if all(grays) else "RGB", "size": size, "deep": any(deep)}
         (entry / "found.json").write_text(json.dumps(found))
 
     entry = cached(cache_dir, "survey", folder.version, fill)
@@ -196,26 +218,31 @@ def _transform(config: ImageFolder, name: str) -> Transform | None:
     return transform
 
 
-def _batch_source(rows: _Rows, version: object, request: Request) -> ArraySource | DatasetSource:
+def _batch_source(rows: _Rows, folder: _Folder, request: Request) -> ArraySource | DatasetSource:
     shape = (len(rows), len(rows.mode), *(rows.size or ()))
-    if rows.transform or not rows.size or torch.Size(shape).numel() > MAX_DECODED_BYTES:
+    values = torch.Size(shape).numel()
+    as_array = not rows.transform and rows.size and values <= MAX_DECODED_BYTES
+    deep = as_array and rows.files.keep_depth and _survey(folder, request.cache_dir)["deep"]
+    if not as_array or (deep and 4 * values > MAX_DECODED_BYTES):
         remedy = "set `data.size`, or have the transform return tensors of one size"
         return DatasetSource(rows, Collator(remedy=remedy), request.source.workers)
 
     def decode(start: int) -> bytes:
         indices = range(start, min(start + 16, len(rows)))
-        images = (rows.files.decode(index, rows.mode, rows.size) for index in indices)
-        return b"".join(channels_first(image).tobytes() for image in images)
+        images = [rows.files.pixels(index, rows.mode, rows.size) for index in indices]
+        if deep:
+            images = [as_floats(torch.from_numpy(image)).numpy() for image in images]
+        return b"".join(image.tobytes() for image in images)
 
     def fill(entry: Path) -> None:
         # The node's other ranks wait for this, so their cores are free.
         devices = request.config.devices
         threads = min(devices.count * devices.cpus_per_device, os.cpu_count() or 1)
         with (entry / "x.npy").open("wb") as file, ThreadPoolExecutor(threads) as pool:
-            write_header(file, "u1", shape)
+            write_header(file, "f4" if deep else "u1", shape)
             file.writelines(pool.map(decode, range(0, len(rows), 16)))
 
-    entry = cached(request.cache_dir, "images", (version, shape), fill)
+    entry = cached(request.cache_dir, "images", (folder.version, shape, deep), fill)
     labels = None if rows.labels is None else torch.tensor(rows.labels)
     return ArraySource((as_tensor(mapped(entry / "x.npy")),), labels, as_floats)
 

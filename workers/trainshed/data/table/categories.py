@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +16,25 @@ MAX_CATEGORIES = 1000
 MAX_LISTED_CATEGORIES = 100_000
 """The limit for a column that `data.categorical` lists."""
 
+_BOOLEANS = [("true", "false"), ("yes", "no"), ("1", "0"), ("t", "f"), ("y", "n"), ("on", "off")]
+TRUTH = {word: word == pair[0] for pair in _BOOLEANS for word in pair}
+
 _WHOLE = re.compile(r"([-+]?\d+)[.,]0{1,2}")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
+
+
+def are_booleans(names: Iterable[str]) -> bool:
+    """Single letters are codes for much else, so they count only as the whole pair."""
+    words = {key(_plain(name)) for name in names}
+    letters = words.intersection("tfyn")
+    return bool(words) and words <= TRUTH.keys() and letters in (set(), {"t", "f"}, {"y", "n"})
+
+
+def has_leading_zeros(column: Column) -> bool:
+    """Whether numbers are written as codes are: some as 007, and none with a sign or a fraction."""
+    if not column.is_text or first(pc.match_substring_regex(column.cells, r"^0\d+$")) is None:
+        return False
+    return first(pc.match_substring_regex(column.cells, r"^[-+]|[.,%\p{Sc}]")) is None
 
 
 def fit_names(
@@ -38,11 +55,12 @@ def fit_names(
         raise column.error(
             first(pc.is_valid(cells)) or 0,
             f"is one of {count:,} different values in {total:,} rows{limit}, so the column looks "
-            f"like ids, dates or free text. {remedy}",
+            f"like ids or free text. {remedy}",
         )
     spellings: dict[str, str] = {}
+    identity = _truth if are_booleans(counts.field("values").to_pylist()) else _identity
     for each in sorted(counts.to_pylist(), key=lambda each: (-each["counts"], each["values"])):
-        spellings.setdefault(_identity(each["values"]), _plain(each["values"]))
+        spellings.setdefault(identity(each["values"]), _plain(each["values"]))
     names = spellings.values()
     if all(map(_NUMBER.fullmatch, names)):
         return sorted(names, key=lambda name: (float(name), name))
@@ -50,13 +68,20 @@ def fit_names(
 
 
 def indices_of(column: Column, names: Sequence[str]) -> NDArray[np.int64]:
-    """Each cell's index in `names`, or -1."""
+    """Each cell's index in `names`, or -1.
+
+    Failing its own name, a cell takes the only one that is the same truth value, or the same code
+    but for leading zeros, which spreadsheets strip.
+    """
     cells = column.cells.cast(pa.string())
     unique = pc.unique(cells)
     known = {_identity(name): index for index, name in enumerate(names)}
-    found = np.array(
-        [known.get(_identity(name or ""), -1) for name in unique.to_pylist()], np.int64
-    )
+    loose: Callable[[str], str] = _truth if are_booleans(names) else _without_zeros
+    near: dict[str, int] = {}
+    for index, name in enumerate(names):
+        near[loose(name)] = -1 if loose(name) in near else index
+    texts = (text or "" for text in unique.to_pylist())
+    found = np.array([known.get(_identity(t), near.get(loose(t), -1)) for t in texts], np.int64)
     indices: NDArray[np.int64] = found[pc.index_in(cells, unique).to_numpy()]
     return indices
 
@@ -64,6 +89,14 @@ def indices_of(column: Column, names: Sequence[str]) -> NDArray[np.int64]:
 def _plain(name: str) -> str:
     """pandas writes 3 as 3.0 as soon as a column has an empty cell."""
     return whole[1] if (whole := _WHOLE.fullmatch(name)) else unicodedata.normalize("NFC", name)
+
+
+def _truth(name: str) -> str:
+    return str(TRUTH.get(key(_plain(name))))
+
+
+def _without_zeros(name: str) -> str:
+    return re.sub(r"^0+(?=\d+$)", "", _plain(name))
 
 
 def _identity(name: str) -> str:

@@ -1,11 +1,21 @@
 """What is learnt from a table's training rows. It travels with the model, as JSON."""
 
+from collections.abc import Iterator
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import torch
 from msgspec import Struct
 from numpy.typing import NDArray
+
+Spelling = Literal["plain", "percent", "boolean"]
+"""`percent` reads 12% as 0.12. `boolean` numbers are 0 and 1, and may be written as words."""
+
+_DAY = 86_400
+_WIDTHS = {"day": 2, "week": 7, "month": 2, "year": 2}
+_SHORTEST_SPANS = {"day": 0, "week": 7 * _DAY, "month": 28 * _DAY, "year": 330 * _DAY}
+"""A cycle that the training rows do not go round would only stand in for the trend."""
 
 
 class Numbers(Struct, frozen=True, tag="numbers"):
@@ -14,13 +24,18 @@ class Numbers(Struct, frozen=True, tag="numbers"):
     name: str
     mean: float = 0.0
     deviation: float = 1.0
+    spelling: Spelling = "plain"
 
     @classmethod
-    def of(cls, name: str, values: NDArray[np.float64]) -> "Numbers":
+    def of(cls, name: str, values: NDArray[np.float64], spelling: Spelling = "plain") -> "Numbers":
         values = values[~np.isnan(values)]
         if not values.size or values.min() == values.max():
-            return cls(name, float(values[0]) if values.size else 0.0)
-        return cls(name, float(values.mean()), float(values.std()) or 1.0)
+            return cls(name, float(values[0]) if values.size else 0.0, 1.0, spelling)
+        return cls(name, float(values.mean()), float(values.std()) or 1.0, spelling)
+
+    @property
+    def width(self) -> int:
+        return 1
 
     def scale(self, values: NDArray[np.float64]) -> NDArray[np.float32]:
         """A missing value becomes the mean."""
@@ -34,9 +49,71 @@ class Categories(Struct, frozen=True, tag="categories"):
     name: str
     names: list[str]
 
+    @property
+    def width(self) -> int:
+        return len(self.names)
+
+
+class Dates(Struct, frozen=True, tag="dates"):
+    """A column that the model sees as standardised days since 1970, then as places in cycles."""
+
+    name: str
+    mean: float
+    deviation: float
+    cycles: list[str]
+    """`week` gives one input for each weekday. The others give their phase's sine and cosine."""
+    format: str | None = None
+    """The one that `data.dates` gave."""
+    order: str | None = None
+    """That of day, month and year, where the training file had to show it."""
+
+    @classmethod
+    def of(
+        cls, name: str, seconds: NDArray[np.float64], form: str | None, order: str | None
+    ) -> "Dates":
+        seconds = seconds[~np.isnan(seconds)]
+        cycles = [
+            cycle
+            for cycle, span in _SHORTEST_SPANS.items()
+            if seconds.size and np.ptp(seconds) >= span and np.ptp(_phase(seconds, cycle))
+        ]
+        days = Numbers.of(name, seconds / _DAY)
+        return cls(name, days.mean, days.deviation, cycles, form, order)
+
+    @property
+    def width(self) -> int:
+        return 1 + sum(_WIDTHS[cycle] for cycle in self.cycles)
+
+    def inputs(self, seconds: NDArray[np.float64]) -> Iterator[NDArray[np.floating]]:
+        """Each input's value in all rows. A missing date gives zeros."""
+        yield Numbers(self.name, self.mean, self.deviation).scale(seconds / _DAY)
+        present = ~np.isnan(seconds)
+        for cycle in self.cycles:
+            phase = _phase(np.nan_to_num(seconds), cycle)
+            if cycle == "week":
+                yield from ((phase == day / 7) * present.astype(np.float32) for day in range(7))
+            else:
+                yield from (wave(2 * np.pi * phase) * present for wave in (np.sin, np.cos))
+
+
+def _phase(seconds: NDArray[np.float64], cycle: str) -> NDArray[np.float64]:
+    """How much of its day, week, month or year has passed: for all but a day, in whole days."""
+    days = (seconds // _DAY).astype(np.int64)
+    if cycle == "day":
+        return seconds % _DAY / _DAY
+    if cycle == "week":
+        return (days + 3) % 7 / 7  # 1970 began on a Thursday.
+    period = days.astype("datetime64[D]").astype(f"datetime64[{cycle[0].upper()}]")
+    start, end = ((period + n).astype("datetime64[D]").astype(np.int64) for n in (0, 1))
+    phase: NDArray[np.float64] = (days - start) / (end - start)
+    return phase
+
+
+Feature = Numbers | Categories | Dates
+
 
 class Fitted(Struct, frozen=True, dict=True):
-    features: list[Numbers | Categories]
+    features: list[Feature]
     targets: list[Numbers | Categories]
     separator: str | None
     decimal: str | None
@@ -46,13 +123,16 @@ class Fitted(Struct, frozen=True, dict=True):
     @cached_property
     def offsets(self) -> list[int]:
         """Where each feature starts among the model's inputs, and then how many those are."""
-        widths = [len(each.names) if isinstance(each, Categories) else 1 for each in self.features]
-        return [0, *np.cumsum(widths).tolist()]
+        return [0, *np.cumsum([each.width for each in self.features]).tolist()]
 
     @cached_property
     def _number_places(self) -> dict[torch.device, torch.Tensor]:
-        pairs = zip(self.offsets, self.features, strict=False)
-        places = [offset for offset, each in pairs if isinstance(each, Numbers)]
+        places = [
+            place
+            for offset, each in zip(self.offsets, self.features, strict=False)
+            if not isinstance(each, Categories)
+            for place in range(offset, offset + each.width)
+        ]
         return {torch.device("cpu"): torch.tensor(places, dtype=torch.int64)}
 
     def expand(self, numbers: torch.Tensor, places: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,10 @@
 """A table as it was read: named columns, and the way from a row back to its place in the file."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -10,12 +12,14 @@ from trainshed.data.files import LocalFile
 from trainshed.data.table.names import key, listed, quoted
 from trainshed_core.errors import JobError, did_you_mean
 
+_MISSING = ["na", "n/a", "#n/a", "nan", "nat", "null"]
+
 
 @dataclass(frozen=True, slots=True)
 class Column:
     name: str
     cells: pa.ChunkedArray
-    """Trimmed text or, from Parquet, numbers. Missing cells are null."""
+    """Trimmed text or, from Parquet or JSON, numbers. Missing cells are null."""
     file: LocalFile
     place: Callable[[int], str]
     """`line 7` or `row 7` for a row's index. It may read the file again, so it is for errors."""
@@ -23,6 +27,15 @@ class Column:
     @property
     def is_text(self) -> bool:
         return bool(pa.types.is_string(self.cells.type))
+
+    def sample(self, rows: int) -> pa.ChunkedArray:
+        """Up to so many cells that are not missing, as text, from all over the column."""
+        cells = self.cells.drop_null()
+        spread = np.linspace(0, len(cells), min(len(cells), rows), endpoint=False, dtype=int)
+        sample = without_missing(cells.take(spread).cast(pa.string())).drop_null()
+        return (
+            sample if len(sample) else without_missing(cells.cast(pa.string())).drop_null()[:rows]
+        )
 
     def error(self, row: int, problem: str) -> JobError:
         cell = self.cells[row].as_py()
@@ -33,25 +46,26 @@ class Column:
 
 
 class Sheet:
+    """Each column comes with the call that gives its cells, which may read them from the disk."""
+
     def __init__(
         self,
         file: LocalFile,
-        columns: Iterable[tuple[str, pa.ChunkedArray]],
+        columns: Iterable[tuple[str, Callable[[], pa.ChunkedArray]]],
+        rows: int,
         place: Callable[[int], str],
         missing: list[str],
         separator: str | None = None,
     ) -> None:
-        self.file, self.separator, self.rows = file, separator, 0
-        self._columns: dict[str, list[Column]] = {}
-        for name, cells in columns:
-            if pa.types.is_string(cells.type):
-                cells = without(cells, pc.is_in(cells, pa.array(["", *missing], pa.string())))
-            self._columns.setdefault(key(name), []).append(Column(name, cells, file, place))
-            self.rows = len(cells)
+        self.file, self.rows, self.separator = file, rows, separator
+        self._place, self._missing = place, pa.array(["", *missing], pa.string())
+        self._columns: dict[str, list[tuple[str, Callable[[], pa.ChunkedArray]]]] = {}
+        for name, load in columns:
+            self._columns.setdefault(key(name), []).append((name, load))
 
     @property
     def names(self) -> list[str]:
-        return [same[0].name for same in self._columns.values()]
+        return [same[0][0] for same in self._columns.values()]
 
     def expect(self, name: str, why: str) -> None:
         if key(name) not in self._columns:
@@ -62,24 +76,44 @@ class Sheet:
 
     def column(self, name: str, why: str = "which the model was trained on") -> Column:
         self.expect(name, why)
-        column, *others = self._columns[key(name)]
+        (spelt, load), *others = self._columns[key(name)]
         if others:
             raise self.file.error(
                 f"{len(others) + 1} columns are named {quoted(name)}; rename all but one, "
                 "or list the name in `data.drop`"
             )
-        if not column.is_text and not is_numeric(column.cells.type):
+        cells = load()
+        if pa.types.is_string(cells.type):
+            cells = without(cells, pc.is_in(cells, self._missing))
+        elif not is_numeric(cells.type):
+            kind = "list or object" if pa.types.is_nested(cells.type) else cells.type
             raise self.file.error(
-                f"column {quoted(name)} is of type {column.cells.type}, which is neither a number "
-                "nor text; list it in `data.drop`"
+                f"column {quoted(name)} is of type {kind}, which is neither a number nor text; "
+                "list it in `data.drop`"
             )
-        return column
+        return Column(spelt, cells, self.file, self._place)
 
 
 def is_numeric(kind: pa.DataType) -> bool:
     return bool(
         pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
     )
+
+
+def as_text_or_numbers(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Other types stay as they are, and are refused only if they are used."""
+    if pa.types.is_floating(cells.type):
+        cells = cells.cast(pa.float64())
+        return without(cells, pc.is_nan(cells))
+    if not is_numeric(cells.type):
+        with suppress(pa.ArrowNotImplementedError, pa.ArrowInvalid):
+            return pc.utf8_trim_whitespace(cells.cast(pa.string()))
+    return cells
+
+
+def without_missing(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Text, with null for the words that mean "missing" among numbers and dates."""
+    return without(cells, pc.is_in(pc.ascii_lower(cells), pa.array(_MISSING)))
 
 
 def without(cells: pa.ChunkedArray, missing: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -1,12 +1,9 @@
 """CSV and TSV as people save them: find the header, then parse strictly."""
 
 import csv
-import io
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import islice
 
 import charset_normalizer
@@ -15,31 +12,21 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from trainshed.data.files import LocalFile
-from trainshed.data.table.names import key, listed, quoted
+from trainshed.data.table.header import Header, find_header, number_places, records
+from trainshed.data.table.names import key, quoted
 from trainshed.data.table.sheet import Sheet, first
 from trainshed_core.config.data import Table
-from trainshed_core.errors import JobError, did_you_mean
+from trainshed_core.errors import JobError
 
-HEADER_ROWS = 200
-"""How far down the header is looked for."""
-
-_SEPARATORS = ",;\t|"
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
 _TOTALS = ("total", "totals", "grand total", "sum")
 _HEAD_CHARACTERS = 2**22
 _BLOCK_BYTES = 2**24
 
 
-@dataclass(frozen=True, slots=True)
-class _Header:
-    names: list[str]
-    separator: str
-    line: int
-    """The last line that it takes up, from 1."""
-
-
-def read_text(raw: bytes, file: LocalFile, wanted: list[str], config: Table) -> Sheet:
-    """The header is the first row that holds one of the `wanted` columns."""
+def read_text(
+    raw: bytes, file: LocalFile, wanted: list[str], targets: list[str], config: Table
+) -> Sheet:
     encodings = [config.encoding] if config.encoding else _ENCODINGS
     # How odd a table's text looks is no guide, so next to none is judged: what decodes, counts.
     decoded = charset_normalizer.from_bytes(
@@ -54,46 +41,14 @@ def read_text(raw: bytes, file: LocalFile, wanted: list[str], config: Table) -> 
         raise file.error("it is neither Parquet nor readable text; name its `data.encoding`")
     text = str(decoded).replace("\r\n", "\n").replace("\r", "\n")
     csv.field_size_limit(max(csv.field_size_limit(), _BLOCK_BYTES))
-    header = _find_header(text[:_HEAD_CHARACTERS], file, wanted, config.separator or _SEPARATORS)
+    header = find_header(text[:_HEAD_CHARACTERS], file, wanted, targets, config)
     return _Body(text, header, file).sheet(config)
-
-
-def _records(text: str, separator: str) -> Iterator[tuple[int, int, list[str]]]:
-    """The first line, the last line and the cells of each row that is not blank."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != " ")
-    done = 0
-    for cells in reader:
-        if any(trimmed := [cell.strip() for cell in cells]):
-            yield done + 1, reader.line_num, trimmed
-        done = reader.line_num
-
-
-def _find_header(head: str, file: LocalFile, wanted: list[str], separators: str) -> _Header:
-    keys, found, seen = set(map(key, wanted)), [], []
-    for separator in separators:
-        for _, line, cells in islice(_records(head, separator), HEADER_ROWS):
-            seen.append(cells)
-            if keys.intersection(map(key, cells)):
-                found.append(_Header(cells, separator, line))
-                if sum(map(bool, cells)) > 1:
-                    break
-    if not seen:
-        raise file.error("it is empty")
-    if found:
-        # A title may be the very word that names the target, but it stands alone in its row.
-        return min(found, key=lambda h: (sum(map(bool, h.names)) < 2, h.line, -len(h.names)))
-    likely = max(seen, key=lambda cells: sum(any(map(str.isalpha, cell)) for cell in cells))
-    raise file.error(
-        f"none of its first {HEADER_ROWS} rows is a header with the column {quoted(wanted[0])}; "
-        f"the likeliest has {listed(likely)}. Check the name, `data.separator` and "
-        f"`data.encoding`{did_you_mean(wanted[0], likely)}"
-    )
 
 
 class _Body:
     """The rows below the header."""
 
-    def __init__(self, text: str, header: _Header, file: LocalFile) -> None:
+    def __init__(self, text: str, header: Header, file: LocalFile) -> None:
         self._header, self._file = header, file
         self._text = "".join(text.split("\n", header.line)[header.line :])
         self._has_quotes = '"' in self._text
@@ -109,23 +64,24 @@ class _Body:
         if not pc.all(filled).as_py():
             columns = [cells.filter(filled) for cells in columns]
         self._check_for_totals(columns[0])
+        self._check_quotes(names, columns)
         named = []
         for number, (name, cells) in enumerate(zip(names, columns, strict=True), 1):
-            self._check_quotes(name, cells, len(names), config.drop)
             if name:
-                named.append((" ".join(name.split()), cells))
+                named.append((" ".join(name.split()), partial(columns.__getitem__, number - 1)))
             # A first column without a name holds the row labels that pandas and R write.
             elif number > 1 and (row := first(pc.not_equal(cells, ""))) is not None:
                 raise self._file.error(
                     f"column {number}, {self._place(row)}: {quoted(cells[row])} stands in a column "
                     "that has no name in the header; name the column or remove it"
                 )
-        return Sheet(self._file, named, self._place, config.na_values, self._header.separator)
+        rows, separator = len(columns[0]), self._header.separator
+        return Sheet(self._file, named, rows, self._place, config.na_values, separator)
 
     def _names(self) -> list[str]:
         """The header, but as wide as the rows where only one of them ends in separators."""
         names = self._header.names
-        row = next(_records(self._text[:_HEAD_CHARACTERS], self._header.separator), None)
+        row = next(records(self._text[:_HEAD_CHARACTERS], self._header.separator), None)
         if row is None:
             raise self._file.error("it has a header but no rows")
         cells = row[2]
@@ -158,7 +114,7 @@ class _Body:
     def _why_not(self, width: int) -> JobError | None:
         names, last = self._header.names, 0
         try:
-            for line, last, cells in _records(self._text, self._header.separator):
+            for line, last, cells in records(self._text, self._header.separator):
                 if len(cells) != width:
                     return self._file.error(
                         f"line {self._header.line + line} has {len(cells)} cells, but the header "
@@ -170,20 +126,19 @@ class _Body:
             return self._file.error(f"line {line} opens a quote that is never closed")
         return None
 
-    def _check_quotes(self, name: str, cells: pa.ChunkedArray, width: int, drop: list[str]) -> None:
+    def _check_quotes(self, names: list[str], columns: list[pa.ChunkedArray]) -> None:
         """A quote left open swallows the rows after it, and the table may still parse."""
-        if not self._has_quotes or first(pc.match_substring(cells, "\n")) is None:
+        if not self._has_quotes or all(first(pc.match_substring(c, "\n")) is None for c in columns):
             return
-        separator = re.escape(self._header.separator).replace("\\\t", r"\t")
-        cell = rf"[^\n{separator}]*"
-        rows = rf"\n{cell}({separator}{cell}){{{min(width - 1, 300)}}}"
-        row = first(pc.match_substring_regex(cells, rows))
-        # Free text may look like rows too, but it is dropped, and its quotes come in pairs.
-        if row is not None and (key(name) not in map(key, drop) or self._text.count('"') % 2):
-            raise self._file.error(
-                f"column {quoted(name)}, {self._place(row)}: a quote opens here and is not closed, "
-                "so the lines after it would be lost; close it or remove it"
-            )
+        separator, lines = self._header.separator, self._text.split("\n")
+        for line, last, cells in records(self._text, separator):
+            if line < last and _swallows_rows(lines[line - 1 : last], cells, separator):
+                pairs = zip(names, cells, strict=False)
+                name = next((name for name, cell in pairs if "\n" in cell), names[-1])
+                raise self._file.error(
+                    f"column {quoted(name)}, line {self._header.line + line}: a quote opens here "
+                    "and is not closed, so the lines after it would be lost; close it or remove it"
+                )
 
     def _check_for_totals(self, labels: pa.ChunkedArray) -> None:
         last = labels[-1].as_py()
@@ -194,8 +149,23 @@ class _Body:
             )
 
     def _place(self, row: int) -> str:
-        line, _, _ = next(islice(_records(self._text, self._header.separator), row, None))
+        line, _, _ = next(islice(records(self._text, self._header.separator), row, None))
         return f"line {self._header.line + line}"
+
+
+def _swallows_rows(lines: list[str], cells: list[str], separator: str) -> bool:
+    """Whether the lines of one row are badly quoted, or are each a row like it but for quotes."""
+    text = re.sub(rf'" +(?={re.escape(separator)}|$)', '"', "\n".join(lines).rstrip("\n"))
+    try:
+        next(csv.reader([text], delimiter=separator, strict=True))
+    except csv.Error:
+        # A last row whose quote stays open loses nothing.
+        return "\n" in text
+    if any(f"{separator} " in cell for cell in cells):  # Punctuation, as in an address.
+        return False
+    places = number_places(cells)
+    alone = (number_places(line.replace('"', "").split(separator)) for line in lines)
+    return any(places) and all(each == places for each in alone)
 
 
 def _width_remedy(names: list[str], cells: list[str], spans_lines: bool, separator: str) -> str:
