@@ -48,6 +48,7 @@ def test_each_call_that_declares_a_304_gives_one(api, job):
         again = api.http.get(url, headers={"If-None-Match": etag})
         assert (again.status_code, again.content, again.headers["etag"]) == (304, b"", etag), path
         assert api.http.get(url, headers={"If-None-Match": 'W/"other"'}).status_code == 200
+        assert api.http.head(url).headers["etag"] == etag
 
 
 def test_an_etag_spares_no_check_and_hides_no_change(api):

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.api import CONFIG
+from trainshed.config import JobConfig
 from trainshed_client import Invalid
 from trainshed_client.draft import Draft, parse_overrides
 from trainshed_client.packing import Parcel
@@ -78,6 +79,10 @@ def test_what_cannot_be_sent_is_refused():
         sparse.truncate(2**30 + 1)
     with pytest.raises(Invalid, match=r"its largest is data\.bin"):
         Draft.of({"code": "hidden"})
+
+
+def test_a_config_may_be_given_as_a_model(client):
+    assert client.submit(JobConfig(**CONFIG, name="typed"), dry_run=True).name == "typed"
 
 
 def test_nothing_is_uploaded_for_a_bad_config_or_a_dry_run(client, wire):

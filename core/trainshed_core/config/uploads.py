@@ -1,7 +1,7 @@
 """Which of a config's strings name files: the client, the service and the workers all ask here."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, get_args
 
 from pydantic import BaseModel
@@ -89,19 +89,20 @@ def _place_of(path: Path) -> Place:
     return "argument" if "args" in path[1:-1] else "other"
 
 
-def _file_keys(annotation: Any, path: Path, above: frozenset[type]) -> Iterator[Path]:
-    """Where the models have a `File`. `above` ends the search in those that contain themselves."""
+def _file_keys(annotation: Any, known: dict[type, set[Path]]) -> set[Path]:
+    """The keys below a type that are a `File`. `known` keeps those of each model."""
     if annotation is FILE_MARK:
-        yield path
-    elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        if annotation not in above:
-            for name, field in annotation.model_fields.items():
-                yield from _file_keys(
-                    field.rebuild_annotation(), (*path, name), above | {annotation}
-                )
-    else:
-        for argument in get_args(annotation):
-            yield from _file_keys(argument, path, above)
+        return {()}
+    if not (isinstance(annotation, type) and issubclass(annotation, BaseModel)):
+        return {path for inner in get_args(annotation) for path in _file_keys(inner, known)}
+    if annotation not in known:
+        known[annotation] = set()  # Ends the search in a model that contains itself.
+        known[annotation] = {
+            (name, *path)
+            for name, field in annotation.model_fields.items()
+            for path in _file_keys(field.rebuild_annotation(), known)
+        }
+    return known[annotation]
 
 
-_FILE_KEYS = frozenset(_file_keys(JobConfig, (), frozenset()))
+_FILE_KEYS = _file_keys(JobConfig, {})

@@ -63,5 +63,6 @@ class Compression:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         host, _ = scope.get("client") or ("", 0)
+        # The dashboard's files have no user. They are gzipped anyway, for the sake of SSH tunnels.
         is_local_call = host in _LOOPBACK and "user" in scope
         await (self._plain if is_local_call else self._gzip)(scope, receive, send)
