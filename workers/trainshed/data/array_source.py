@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from trainshed.data.base import Batch, BatchingSpec, LocalBatch
+from trainshed.data.base import Batch, BatchingSpec, BatchSource, LocalBatch
 from trainshed.data.splitting import batch_spans, epoch_order
 from trainshed.data.transfer import on_device
 
@@ -20,7 +20,7 @@ def as_floats(inputs: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass
-class ArraySource:
+class ArraySource(BatchSource):
     inputs: tuple[torch.Tensor, ...]
     target: torch.Tensor | None
     prepare: Callable[..., torch.Tensor] | None = None

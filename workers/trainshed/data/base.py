@@ -1,7 +1,7 @@
 """What the loop sees of a job's data."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -29,6 +29,8 @@ class LocalBatch:
     global_rows: int
     last: bool
     """Whether the epoch ends with this batch. The same on every rank."""
+    places: range | None = None
+    """Where its rows stand among the other ranks', unless the ranks' parts follow each other."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +64,26 @@ class BatchSource(Protocol):
     ) -> Iterator[LocalBatch]:
         """This rank's part of each global batch of `epoch`, after its first `skip_rows` rows.
 
-        What it yields depends on its arguments alone, and it leaves the global random generators
-        as it found them, so a resumed job sees what an unbroken one does.
+        What it yields depends on its arguments and `load_state_dict` alone, and it leaves the
+        global random generators as it found them, so a resumed job sees what an unbroken one does.
+        All ranks must read it in step.
         """
+
+    def first_batch(self, spec: BatchingSpec) -> Batch | None:
+        """A batch like rank 0's first, to try the model on. It uses up no rows.
+
+        All ranks must call it together, until they have read a batch from `local_batches`.
+        """
+        local = next(self.local_batches(replace(spec, rank=0), 0), None)
+        return local.batches[0] if local and local.batches else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """What this rank needs to go on after its last batch, besides the epoch and the rows."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Before the first batch of a resumed job. A rank that is new takes rank 0's state."""
+        return None
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from trainshed.data.base import Batch, BatchingSpec, LocalBatch
+from trainshed.data.base import Batch, BatchingSpec, BatchSource, LocalBatch
 from trainshed.data.collation import Collator
 from trainshed.data.loaders import made_by
 from trainshed.data.randomness import SeededCalls
@@ -16,7 +16,7 @@ from trainshed.data.transfer import on_device
 
 
 @dataclass
-class DatasetSource:
+class DatasetSource(BatchSource):
     """A row's random draws depend on the seed, the epoch and its index, and on nothing else."""
 
     dataset: Any

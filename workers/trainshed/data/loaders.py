@@ -1,23 +1,23 @@
 """Loader processes, which make batches ahead of the loop."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from trainshed.data.base import LocalBatch
 from trainshed_core.errors import JobError
 
-MakeBatches = Callable[[int, int], Iterator[LocalBatch]]
+T = TypeVar("T")
+MakeBatches = Callable[[int, int], Iterator[T]]
 """Given `(worker, workers)`, makes every `workers`th batch, from the `worker`th on."""
 
 
-class _Batches(IterableDataset[LocalBatch | JobError]):
-    def __init__(self, make: MakeBatches) -> None:
+class _Batches(IterableDataset[T | JobError]):
+    def __init__(self, make: MakeBatches[T]) -> None:
         self._make = make
 
-    def __iter__(self) -> Iterator[LocalBatch | JobError]:
+    def __iter__(self) -> Iterator[T | JobError]:
         worker = get_worker_info()
         assert worker is not None
         try:
@@ -30,7 +30,7 @@ def _unchanged(local: Any) -> Any:
     return local
 
 
-def made_by(workers: int, make: MakeBatches) -> Iterator[LocalBatch]:
+def made_by(workers: int, make: MakeBatches[T]) -> Iterator[T]:
     """All the batches in order, made by so many processes, or by this one."""
     if not workers:
         yield from make(0, 1)

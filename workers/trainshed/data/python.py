@@ -1,6 +1,5 @@
 """Rows from the job's own code."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,6 +13,7 @@ from trainshed.data.collation import Collator
 from trainshed.data.dataset_source import DatasetSource
 from trainshed.data.files import locate
 from trainshed.data.npy import check_finite
+from trainshed.data.ranks import gather
 from trainshed.data.request import Request
 from trainshed.data.stream_source import StreamSource
 from trainshed.data.targets import Targets, check_labels, describe
@@ -24,6 +24,7 @@ from trainshed_core.errors import JobError, did_you_mean
 SAMPLE_ROWS = 10_000
 """How far a stream is read to count its classes for a built-in model."""
 
+_READ_ROWS = 250
 _SPLITS = ("train", "validation", "predict")
 _KEYS = (*_SPLITS, "collate", "classes")
 _NEEDED_BY = {"training": "train", "evaluation": "validation", "inference": "predict"}
@@ -58,7 +59,8 @@ def load(request: Request) -> Data:
         info = _describe(sources, first, names, request)
         labelled = isinstance(first.target, torch.Tensor) and first.target.dtype == torch.int64
     _check_arrays(sources, info, request)
-    return request.data(with_held_out, info, request.predictions(info, labelled), labelled=labelled)
+    fitted = {"labelled": labelled, "may_shard": _may_shard(request)}
+    return request.data(with_held_out, info, request.predictions(info, labelled), **fitted)
 
 
 def _call_factory(request: Request) -> Mapping[str, Any]:
@@ -93,7 +95,13 @@ def _batch_source(dataset: Any, split: str, collate: Any, request: Request) -> A
     if isinstance(dataset, IterableDataset) or (isinstance(dataset, Iterable) and not indexed):
         if isinstance(dataset, Iterator) and not isinstance(dataset, IterableDataset):
             raise JobError(f"{field} can be read only once; wrap it in an IterableDataset")
-        return StreamSource(dataset, Collator(collate, prepare), field, workers)
+        config = request.source
+        assert isinstance(config, PythonData)
+        # Shards would lose the order of predictions, and the place at a change of device count.
+        elastic = request.config.devices.min_count not in (None, request.config.devices.count)
+        may_shard = _may_shard(request) and split != "predict" and not elastic
+        collator = Collator(collate, prepare)
+        return StreamSource(dataset, collator, field, workers, config.sharded, may_shard)
     if not indexed or isinstance(dataset, str):
         raise JobError(
             f"{field} is of type {type(dataset).__name__}; it must be a Dataset, with `__len__` "
@@ -104,6 +112,11 @@ def _batch_source(dataset: Any, split: str, collate: Any, request: Request) -> A
     if collate is None and (source := _array_source(dataset)):
         return replace(source, prepare=prepare if len(source.inputs) == 1 else None)
     return DatasetSource(dataset, Collator(collate, prepare), workers)
+
+
+def _may_shard(request: Request) -> bool:
+    """A job of version 0.1.0 counts its place in the whole stream, and so do its forks."""
+    return bool(request.fitted.get("may_shard", request.fitted_info is None))
 
 
 def _as_float_batch(inputs: Any) -> Any:
@@ -140,7 +153,13 @@ def _first_batch(source: AnySource, request: Request) -> Batch:
     """Starting a stream may take long, so it is done only for a model that must be sized."""
     if isinstance(source, StreamSource) and not request.builtin_model:
         return Batch((), {}, None, 0)
-    return next(_batches(source, 1))
+    if (first := _without_loaders(source).first_batch(_spec(1, request))) is None:
+        raise JobError("data.factory: its stream has no rows")
+    return first
+
+
+def _without_loaders(source: AnySource) -> AnySource:
+    return replace(source, workers=0) if isinstance(source, DatasetSource) else source
 
 
 def _describe(
@@ -159,8 +178,7 @@ def _describe(
     elif first.target.is_floating_point() and request.task != "classification":
         values = first.target
     elif request.builtin_model:
-        limit = SAMPLE_ROWS // 250 if isinstance(source, StreamSource) else None
-        values = torch.cat([each.target for each in itertools.islice(_batches(source, 250), limit)])
+        values = _read_targets(source, request)
     else:
         return DataInfo(shape, None, None)
     targets = _targets(values, "data.factory")
@@ -178,10 +196,17 @@ def _own_targets(source: AnySource | None) -> torch.Tensor | None:
     return source.target if source.subset is None else source.target[source.subset]
 
 
-def _batches(source: AnySource, size: int) -> Iterator[Batch]:
-    spec = BatchingSpec(size, None, 0, 1, shuffle=False, seed=0, device=torch.device("cpu"))
-    here = source if isinstance(source, ArraySource) else replace(source, workers=0)
-    return (local.batches[0] for local in here.local_batches(spec, epoch=0))
+def _read_targets(source: AnySource, request: Request) -> torch.Tensor:
+    """All of a dataset's, or the first of every rank's stream, since those may differ."""
+    if not isinstance(source, StreamSource):
+        local_batches = _without_loaders(source).local_batches(_spec(_READ_ROWS, request), epoch=0)
+        return torch.cat([local.batches[0].target for local in local_batches])
+    own = [batch.target for batch in source.sample(SAMPLE_ROWS, _READ_ROWS, request.config.seed)]
+    return torch.cat([target for targets in gather(own) for target in targets])
+
+
+def _spec(size: int, request: Request) -> BatchingSpec:
+    return BatchingSpec(size, None, 0, 1, False, request.config.seed, torch.device("cpu"))
 
 
 def _targets(values: torch.Tensor, where: str) -> Targets:

@@ -65,6 +65,16 @@ class PrivateGenerators:
         self._seed = seed
         self._states: list[Any] | None = None
 
+    def state(self) -> list[Any]:
+        """As values that a checkpoint can hold. They must have been in use."""
+        assert self._states is not None
+        of_torch, (name, key, *rest), of_python = self._states
+        return [of_torch.hex(), (name, key.hex(), *rest), of_python]
+
+    def load_state(self, state: list[Any]) -> None:
+        of_torch, (name, key, *rest), of_python = state
+        self._states = [bytes.fromhex(of_torch), (name, bytes.fromhex(key), *rest), of_python]
+
     @contextmanager
     def in_use(self) -> Iterator[None]:
         outer = _states()

@@ -9,9 +9,9 @@ from trainshed.data.array_source import ArraySource
 from trainshed.data.base import Data, DataInfo
 from trainshed.data.cache import cached, fingerprint
 from trainshed.data.files import MAX_DATA_BYTES, LocalFile
-from trainshed.data.notes import note
 from trainshed.data.npy import as_tensor, mapped
 from trainshed.data.predictions import Predictions
+from trainshed.data.ranks import note
 from trainshed.data.request import Request
 from trainshed.data.table.categories import are_booleans
 from trainshed.data.table.encoding import encode, id_columns
