@@ -8,7 +8,9 @@ services:
     build:
       context: .
       args: {TORCH_INDEX: ""}
-    cpus: ${WORKER_CPUS:-8}
+    pull_policy: build
+    # 0 is all the cores. Docker refuses a number above what the machine has.
+    cpus: ${WORKER_CPUS:-0}
     deploy:
       replicas: 1
       resources:

@@ -9,12 +9,13 @@ x-ray-token: &ray-token
 
 x-trainshed: &trainshed
   image: trainshed
-  build: .
-  pull_policy: build
+  pull_policy: never
   init: true
   restart: unless-stopped
   environment: *ray-token
   shm_size: 2gb
+  # Running jobs get a minute to checkpoint.
+  stop_grace_period: 90s
 
 services:
   postgres:
@@ -32,6 +33,9 @@ services:
 
   ray-head:
     <<: *trainshed
+    # The others use this image. Several builds of one tag would race to store it.
+    build: .
+    pull_policy: build
     command: [trainshed, node, --head, --cpus, "0"]
     healthcheck:
       test: [CMD, python, -c, "import socket; socket.create_connection(('ray-head', 6379), 3)"]
@@ -65,11 +69,11 @@ services:
     volumes: [home:/home/trainshed/.trainshed]
     # Only the service is on the database's network.
     networks: [default, database]
-    # Running jobs get a minute to checkpoint.
-    stop_grace_period: 90s
     depends_on:
       postgres: {condition: service_healthy}
       ray-head: {condition: service_healthy}
+      # Compose stops in the reverse order, so the workers stay until their jobs have checkpointed.
+      worker: {condition: service_started, required: false}
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8642/healthz')"]
       interval: 10s

@@ -4,12 +4,17 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from trainshed_core.home import DEFAULT_HOME, DEFAULT_PORT
 
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
+
+
+def _unless_service_link(port: object) -> object:
+    """Kubernetes sets TRAINSHED_PORT=tcp://host:port in every pod if a Service has our name."""
+    return DEFAULT_PORT if isinstance(port, str) and port.startswith("tcp://") else port
 
 
 class Settings(BaseSettings):
@@ -21,7 +26,9 @@ class Settings(BaseSettings):
     """The folder of the token, and by default of the database and the stored files."""
     host: str = "127.0.0.1"
     """The address to listen on."""
-    port: Annotated[int, Field(ge=0, le=65535)] = DEFAULT_PORT
+    port: Annotated[int, Field(ge=0, le=65535), BeforeValidator(_unless_service_link)] = (
+        DEFAULT_PORT
+    )
     """The port to listen on; 0 takes a free one."""
     database_url: str | None = Field(default=None, repr=False)
     """A PostgreSQL or SQLite URL. Default: SQLite in the home folder."""
