@@ -19,10 +19,10 @@ OnProgress = Callable[[str, int, int], object]
 
 
 def send(transport: Transport, parcel: "Parcel", on_progress: OnProgress | None) -> Upload:
-    # A module is always sent, because the service must learn the name to import it by.
-    if parcel.size >= ASK_FIRST_BYTES and not parcel.name.endswith(".py"):
+    query = {"filename": parcel.name.encode(errors="replace").decode()}
+    if parcel.size >= ASK_FIRST_BYTES:
         with suppress(NotFound):
-            return transport.call(Upload, "GET", f"/v1/uploads/{parcel.sha256()}")
+            return transport.call(Upload, "GET", f"/v1/uploads/{parcel.sha256()}", query)
 
     def body() -> Iterator[bytes]:
         sent = 0
@@ -35,5 +35,4 @@ def send(transport: Transport, parcel: "Parcel", on_progress: OnProgress | None)
     headers = {"Content-Type": "application/octet-stream"}
     if not parcel.is_folder:  # This lets the service refuse a file that is too large at once.
         headers["Content-Length"] = str(parcel.size)
-    query = {"filename": parcel.name.encode(errors="replace").decode()}
     return transport.call(Upload, "POST", "/v1/uploads", query, body=body, headers=headers)

@@ -1,7 +1,14 @@
-"""Removing the stored files that no row names any more."""
+"""Keeping the storage in step with the database, whatever crashes.
+
+Only `empty_trash` may be called outside the API's process, whose threads agree through `_locks`.
+"""
 
 import logging
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from weakref import WeakValueDictionary
 
 from trainshed_core.storage import Storage
 from trainshed_service import layout
@@ -9,21 +16,143 @@ from trainshed_service.store.store import Store
 
 logger = logging.getLogger(__name__)
 
-upload_lock = threading.Lock()
-"""Held while an upload is published and recorded, so that its file is not collected between."""
+ABANDONED_AFTER = timedelta(days=2)
+"""While the service runs, a file that is still unfinished after this long has lost its writer."""
+
+_FOLDERS = (layout.JOBS, layout.UPLOADS)
+_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+_locks_guard = threading.Lock()
+_deleting = threading.Lock()
+
+
+def clear_at_start(storage: Storage) -> None:
+    """Remove what the last service was writing. Call it before anything writes."""
+    with _logging_failure("remove unfinished files"):
+        storage.remove_unfinished(_FOLDERS, older_than=None)
+
+
+def keep_house(store: Store, storage: Storage, unused_upload_seconds: float) -> None:
+    """Remove what is no longer needed. A chore that fails is logged, and holds up no other."""
+    chores: dict[str, Callable[[], object]] = {
+        "set disk space aside": store.database.keep_reserve,
+        "remove the events of deleted jobs": store.events.sweep,
+        "empty the trash": lambda: empty_trash(store, storage),
+        "collect unused uploads": lambda: collect_uploads(store, storage, unused_upload_seconds),
+        "remove unfinished files": lambda: storage.remove_unfinished(_FOLDERS, ABANDONED_AFTER),
+    }
+    for what, chore in chores.items():
+        with _logging_failure(what):
+            chore()
+
+
+def report_unknown_files(store: Store, storage: Storage) -> None:
+    """Warn of jobs' folders and uploads that this database knows nothing of. They stay."""
+    for folder in _FOLDERS:
+        with _logging_failure(f"list the stored {folder}"):
+            names = set(storage.names_in(folder)) - store.leftovers.owned_names(folder)
+            unknown = sorted(n for n in names if not store.leftovers.is_known(f"{folder}/{n}"))
+            if unknown:
+                logger.warning(
+                    "%s/%s holds %d entries that %s does not know, such as %s. They are kept. If "
+                    "it is the right database and no older copy, you may remove them.",
+                    *(storage.url, folder, len(unknown), store.database, unknown[0]),
+                )
 
 
 def empty_trash(store: Store, storage: Storage) -> None:
+    """What cannot be removed stays in the trash, and is no reason for a job to fail."""
     for path in store.files.trash():
-        try:
+        removed = False
+        with _logging_failure(f"remove {path}"):
             storage.remove(path)
-        except Exception as error:  # It stays in the trash, and is no reason for a job to fail.
-            logger.warning("could not remove %s: %s", path, error)
-        else:
+            removed = True
+        if removed:
             store.files.forget_trash(path)
 
 
 def collect_uploads(store: Store, storage: Storage, unused_seconds: float) -> None:
-    with upload_lock:
-        for sha256 in store.uploads.forget_unused(unused_seconds):
-            storage.remove(layout.upload(sha256))
+    """Forget the uploads that nobody uses, and remove the files of every note that has no row."""
+    store.uploads.forget_unused(unused_seconds)
+    for path in store.leftovers.noted():
+        if (lock := _lock_of(path)).acquire(blocking=False):
+            try:
+                _settle(store, storage, path)
+            finally:
+                lock.release()
+
+
+def publish_upload(
+    store: Store, storage: Storage, draft: str, sha256: str, size: int, name: str
+) -> None:
+    path = layout.upload(sha256)
+    with _lock_of(path):
+        borrowed = not store.leftovers.is_known(path) and storage.exists(path)
+        if borrowed:  # Another database's jobs may need this file, so it is never ours to remove.
+            storage.publish(draft, path)
+            store.uploads.add(sha256, size, name, borrowed=True)
+            return
+        with _noting(store, storage, path):
+            storage.publish(draft, path)
+            store.uploads.add(sha256, size, name)
+
+
+@contextmanager
+def awaiting_job(store: Store, storage: Storage, path: str) -> Iterator[None]:
+    """For a block that writes to `path` in a new job's folder, and then creates the job.
+
+    If the job does not come to be, the files go: at once, or after a crash at the next start.
+    """
+    with _lock_of(path), _noting(store, storage, path):
+        yield
+
+
+def delete_job(store: Store, storage: Storage, job_id: str) -> bool:
+    """Delete an ended job. Returns whether its data is gone already; if not, it goes later.
+
+    Raises `OSError`, and deletes nothing, if the storage forbids removing the job's files.
+    """
+    folder = layout.job(job_id)
+    store.jobs.state(job_id)  # Raises `NotFound` before an id of the caller's becomes a path.
+    storage.check_removable(folder)
+    store.jobs.delete(job_id)
+    gone = False
+    with _deleting, _logging_failure(f"remove the data of job {job_id} yet"):
+        storage.remove(folder)
+        store.events.sweep()
+        gone = True
+        store.files.forget_trash(folder)
+        store.leftovers.note(folder)  # A cancelled attempt may still be storing a checkpoint.
+    return gone
+
+
+@contextmanager
+def _noting(store: Store, storage: Storage, path: str) -> Iterator[None]:
+    store.leftovers.note(path)
+    try:
+        yield
+    finally:
+        _settle(store, storage, path)
+
+
+def _settle(store: Store, storage: Storage, path: str) -> None:
+    """Remove a noted path unless it has its row, then the note. The caller holds its lock."""
+    with _logging_failure(f"remove {path}"):
+        if not store.leftovers.is_owned(path):
+            storage.remove(path)
+            parent = path.rpartition("/")[0]
+            if parent not in _FOLDERS and not storage.names_in(parent):
+                storage.remove(parent)
+        store.leftovers.forget(path)
+
+
+def _lock_of(path: str) -> threading.Lock:
+    with _locks_guard:
+        return _locks.setdefault(path, threading.Lock())
+
+
+@contextmanager
+def _logging_failure(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each file system has errors of its own.
+        logger.warning("could not %s: %s", what, error)

@@ -2,14 +2,16 @@
 
 PROBES = "probes"
 """Holds a file of a random name. A node that can read it has the storage itself in reach."""
+UPLOADS = "uploads"
+JOBS = "jobs"
 
 
 def upload(sha256: str) -> str:
-    return f"uploads/{sha256}"
+    return f"{UPLOADS}/{sha256}"
 
 
 def job(job_id: str) -> str:
-    return f"jobs/{job_id}"
+    return f"{JOBS}/{job_id}"
 
 
 def checkpoints(job_id: str) -> str:

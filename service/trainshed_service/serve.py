@@ -14,18 +14,16 @@ import uvloop
 
 from trainshed_core.errors import CannotStart
 from trainshed_core.home import Home, login_link, stored_token
-from trainshed_core.storage import INCOMING, Storage
+from trainshed_core.storage import Storage
+from trainshed_service import housekeeping
 from trainshed_service.backend import Backend, Changes
 from trainshed_service.errors import DiskFull, Unavailable
-from trainshed_service.housekeeping import collect_uploads, empty_trash
 from trainshed_service.scheduler.supervisor import Supervisor
 from trainshed_service.settings import LOG_FORMAT, Settings
 from trainshed_service.store.database import Database
 from trainshed_service.store.lock import ServiceLock
 from trainshed_service.store.migrate import upgrade
 from trainshed_service.store.store import Store
-
-logger = logging.getLogger(__name__)
 
 LOCK_CHECK_SECONDS = 3
 HOUSEKEEPING_SECONDS = 600
@@ -54,9 +52,9 @@ def serve(settings: Settings) -> None:
         upgrade(database)
         with _explaining("Cannot write to the storage; check --storage-url"):
             storage = Storage(settings.storage)
-            storage.remove(INCOMING)
             with storage.draft():
                 pass
+        housekeeping.clear_at_start(storage)
         stack.callback(home.url_file.unlink, missing_ok=True)
         uvloop.run(_run(settings, token, Store(database), storage, lock, listener))
 
@@ -102,7 +100,7 @@ async def _run(
             stopping.set()
 
         loop.add_reader(sys.stdin, on_end_of_input)
-    with suppress(DiskFull):
+    with suppress(DiskFull, Unavailable):
         store.run_time.stop_clocks()
     changes = Changes()
     supervisor = Supervisor(settings, token, changes)
@@ -145,22 +143,13 @@ async def _do_chores(backend: Backend, lock: ServiceLock) -> None:
     """Ends only by raising, when another service has taken the database."""
     store, storage = backend.store, backend.storage
     unused_seconds = backend.settings.unused_upload_seconds
-
-    def keep_house() -> None:
-        try:
-            store.database.keep_reserve()
-            store.events.sweep()
-            empty_trash(store, storage)
-            collect_uploads(store, storage, unused_seconds)
-        except Exception as error:  # Each file system has errors of its own.
-            logger.warning("could not remove what is no longer needed: %s", error)
-
+    await asyncio.to_thread(housekeeping.report_unknown_files, store, storage)
     due = 0.0
     while True:
         await asyncio.to_thread(lock.check)
         with suppress(Unavailable, DiskFull):
             await asyncio.to_thread(store.run_time.count)
         if time.monotonic() >= due:
-            await asyncio.to_thread(keep_house)
+            await asyncio.to_thread(housekeeping.keep_house, store, storage, unused_seconds)
             due = time.monotonic() + min(HOUSEKEEPING_SECONDS, unused_seconds)
         await asyncio.sleep(LOCK_CHECK_SECONDS)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from typing import Any
 
 from trainshed_core.config import JobConfig
@@ -15,7 +16,7 @@ from trainshed_core.config.validation import validate
 from trainshed_core.errors import Problem
 from trainshed_core.protocol import MODEL_FILE
 from trainshed_core.schemas.jobs import Job
-from trainshed_service import layout
+from trainshed_service import housekeeping, layout
 from trainshed_service.backend import Backend
 from trainshed_service.errors import Conflict, Invalid, NotFound
 from trainshed_service.scheduler.policy import never_fits
@@ -123,20 +124,14 @@ def _create(backend: Backend, config: JobConfig, idempotency: Idempotency | None
         start = _start_of(backend.store, config)
         assert start is not None
         files = [file for file in start.files if file.name == MODEL_FILE or not weights_only]
-        job = None
-        try:
+        store, storage, folder = backend.store, backend.storage, layout.init(job_id)
+        # A source that is still running may replace that checkpoint meanwhile.
+        with suppress(FileNotFoundError), housekeeping.awaiting_job(store, storage, folder):
             for file in files:
-                target = f"{layout.init(job_id)}/{file.name}"
-                backend.storage.copy(f"{start.folder}/{file.name}", target)
-            jobs, source = backend.store.jobs, config.init_from.job
-            scale = 1.0 if weights_only else jobs.scale_after(source, start.iteration)
-            job = jobs.create(job_id, _pinned(config, start), idempotency, files, scale)
-            return job
-        except FileNotFoundError:
-            continue  # A source that is still running has just replaced that checkpoint.
-        finally:
-            if job is None or job.id != job_id:
-                backend.storage.remove(layout.job(job_id))
+                storage.copy(f"{start.folder}/{file.name}", f"{folder}/{file.name}")
+            source = config.init_from.job
+            scale = 1.0 if weights_only else store.jobs.scale_after(source, start.iteration)
+            return store.jobs.create(job_id, _pinned(config, start), idempotency, files, scale)
     raise Conflict(
         f"the files of job {config.init_from.job}'s checkpoint are gone; pause that job if it is "
         "running, or name another checkpoint"

@@ -1,12 +1,13 @@
 import csv
 import io
 import math
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from pyarrow import parquet
 
-from tests.support.api import serve_api, until
+from tests.support.api import at_once, serve_api, until
 from tests.support.events import Logged
 from trainshed_core.at import Operation
 from trainshed_core.schemas.jobs import State
@@ -135,3 +136,15 @@ def test_a_parquet_export_holds_every_batch(each_api, monkeypatch, count):
     response = each_api.http.get(f"{job.path}/events/export?format=parquet&name=loss")
     table = parquet.read_table(io.BytesIO(response.content))
     assert table["value"].to_pylist() == [i / 7 for i in range(count)]
+
+
+def test_many_exports_share_two_threads(api, monkeypatch):
+    job, threads, build = api.start(), set(), events.to_record_batch
+    job.log_losses([1.0] * 50)
+    monkeypatch.setattr(events, "EXPORT_EVENTS", 10)
+    monkeypatch.setattr(
+        events, "to_record_batch", lambda rows: threads.add(threading.get_ident()) or build(rows)
+    )
+    exports = at_once([lambda: api.http.get(f"{job.path}/events/export").text] * 12)
+    assert {text.count("\n") for text in exports} == {51}
+    assert 1 <= len(threads) <= 2

@@ -1,5 +1,6 @@
 import json
 import math
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -268,3 +269,17 @@ def test_an_event_takes_at_most_64_bytes_of_sqlite(tmp_path):
             job.events.append(job.id, 0, rank, [pack_losses(first, iterations, values)])
     database.close()
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= 64 * 100_000
+
+
+def test_a_stalled_export_holds_little_memory(logging_job):
+    iterations = np.arange(60_000)
+    logging_job.events.append(logging_job.id, 0, 0, [pack_losses(0, iterations, iterations)])
+    export = logging_job.events.export(logging_job.id)
+    next(export)  # Loads PyArrow.
+    tracemalloc.start()
+    try:
+        batch = next(export)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held + batch.nbytes < 2 * 2**20

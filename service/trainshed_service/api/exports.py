@@ -1,7 +1,9 @@
 """CSV and Parquet files, streamed a batch at a time. PyArrow is loaded at the first one."""
 
+import asyncio
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal
 
 from fastapi import Response
@@ -16,6 +18,9 @@ if TYPE_CHECKING:
 
 Format = Literal["csv", "parquet"]
 MEDIA_TYPES = {"csv": "text/csv", "parquet": PARQUET_TYPE}
+
+# Each thread that has built a batch keeps the memory for it, so all exports share two.
+_builders = ThreadPoolExecutor(2, thread_name_prefix="export")
 
 
 def export_events(batches: Iterable["pa.RecordBatch"], job_id: str, format: Format) -> Response:
@@ -35,7 +40,13 @@ def _export(
     schema: "pa.Schema", batches: Iterable["pa.RecordBatch"], stem: str, format: Format
 ) -> Response:
     write = _csv if format == "csv" else _parquet
-    return download(write(schema, batches), f"{stem}.{format}", MEDIA_TYPES[format])
+    return download(_built(write(schema, batches)), f"{stem}.{format}", MEDIA_TYPES[format])
+
+
+async def _built(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
+    loop = asyncio.get_running_loop()
+    while (chunk := await loop.run_in_executor(_builders, next, chunks, None)) is not None:
+        yield chunk
 
 
 def _csv(schema: "pa.Schema", batches: Iterable["pa.RecordBatch"]) -> Iterator[bytes]:

@@ -1,7 +1,5 @@
 """Submitting, finding and steering jobs."""
 
-import logging
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated
@@ -29,8 +27,6 @@ from trainshed_service.api.dependencies import (
     JobId,
 )
 from trainshed_service.api.openapi import also
-from trainshed_service.backend import Backend
-from trainshed_service.errors import ServiceError
 from trainshed_service.store.job_list import JobFilter
 
 MAX_JOBS = 1000
@@ -38,8 +34,6 @@ MAX_JOBS = 1000
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 Limit = Annotated[int, Query(ge=1, le=MAX_JOBS, description="The most entries in the page.")]
-_log = logging.getLogger(__name__)
-_clearing = threading.Lock()
 
 
 class JobChange(Section):
@@ -169,21 +163,17 @@ async def _change(api: Api, action: Callable[[str], Job], job_id: str) -> Job:
     return job
 
 
-@router.delete("/{job_id}", status_code=204, response_class=Response, responses=also(409))
-async def delete_job(api: ForMembers, job_id: JobId) -> None:
+@router.delete(
+    "/{job_id}",
+    status_code=204,
+    response_class=Response,
+    responses=also(409) | {202: {"description": "The job is gone, and its data will go later."}},
+)
+async def delete_job(api: ForMembers, job_id: JobId) -> Response:
     """Remove a job that has ended, with all its data."""
-    await to_thread.run_sync(_delete, api.backend, job_id)
+    gone = await to_thread.run_sync(housekeeping.delete_job, api.store, api.backend.storage, job_id)
     api.changed(job_id)
-
-
-def _delete(backend: Backend, job_id: str) -> None:
-    backend.store.jobs.delete(job_id)
-    try:
-        with _clearing:
-            housekeeping.empty_trash(backend.store, backend.storage)
-            backend.store.events.sweep()
-    except (OSError, ServiceError) as error:
-        _log.warning("The data of deleted job %s will be removed later: %s", job_id, error)
+    return Response(status_code=204 if gone else 202)
 
 
 @router.get("/{job_id}/timeline", responses=also(304))

@@ -101,6 +101,9 @@ async def _cut_off(_: Request, __: ClientDisconnect) -> Response:
 async def _storage_failed(_: Request, error: OSError) -> Response:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return problem_response(507, "the storage is full; free some space or delete old jobs")
+    if error.errno == errno.EROFS or isinstance(error, PermissionError):
+        why = "is read-only" if error.errno == errno.EROFS else "denies the service access"
+        return problem_response(507, f"the storage {why}; make it writable, then try again")
     raise error
 
 

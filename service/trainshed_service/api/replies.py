@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from urllib.parse import quote
 
 from fastapi import Response
@@ -53,7 +53,10 @@ class BodyCache:
 
 
 def download(
-    chunks: Iterator[bytes], name: str, media_type: str, headers: dict[str, str] | None = None
+    chunks: Iterator[bytes] | AsyncIterator[bytes],
+    name: str,
+    media_type: str,
+    headers: dict[str, str] | None = None,
 ) -> Response:
     """A file that a browser saves and never shows, whatever its name and content."""
     plain = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)

@@ -5,7 +5,6 @@ import hashlib
 import re
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
-from functools import partial
 from typing import Annotated
 
 from anyio import CancelScope, to_thread
@@ -13,16 +12,18 @@ from fastapi import APIRouter, Path, Query, Request
 
 from trainshed_core.config.uploads import UPLOAD_PREFIX
 from trainshed_core.schemas.jobs import Upload
+from trainshed_core.schemas.service import Role
 from trainshed_service import housekeeping, layout
 from trainshed_service.api.bodies import body_chunks
 from trainshed_service.api.dependencies import ForMembers, ForViewers
 from trainshed_service.api.openapi import BINARY_BODY
 from trainshed_service.backend import Backend
-from trainshed_service.errors import NotFound
+from trainshed_service.errors import Forbidden, NotFound
 
 MAX_NAME_BYTES = 200
 _BATCH_BYTES = 4 * 2**20
 _UNNAMED = "upload"
+_SHA256 = re.compile("[0-9a-f]{64}")
 
 router = APIRouter(prefix="/v1/uploads", tags=["files"])
 
@@ -54,15 +55,32 @@ async def upload_file(
 
 @router.get("/{sha256}")
 async def get_upload(
-    api: ForViewers, sha256: Annotated[str, Path(description="The file's SHA-256, in hex.")]
+    api: ForViewers,
+    sha256: Annotated[str, Path(description="The file's SHA-256, in hex.")],
+    filename: Annotated[
+        str | None,
+        Query(max_length=4096, description="The name that jobs submitted from now on see."),
+    ] = None,
 ) -> Upload:
-    """Whether a file is there already, so that it need not be sent again."""
-    sha256 = sha256.lower().removeprefix(UPLOAD_PREFIX)
-    find = partial(api.store.uploads.size, sha256)
-    size = await api.read(find) if sha256.isalnum() else None
+    """Whether a file is there already, so that it need not be sent again.
+
+    If it is, this counts as sending it: it is kept for another day, under `filename` if given.
+    """
+    if filename is not None and not api.caller.has(Role.MEMBER):
+        raise Forbidden("only those who may upload may give an upload a name; omit `filename`")
+    sha256 = sha256.lower().removeprefix("upload:")
+    name = None if filename is None else safe_name(filename)
+
+    def renew() -> int | None:
+        # A file that the storage has lost must be sent again.
+        if _SHA256.fullmatch(sha256) and api.backend.storage.exists(layout.upload(sha256)):
+            return api.store.uploads.renew(sha256, name)
+        return None
+
+    size = await to_thread.run_sync(renew)
     if size is None:
         raise NotFound("there is no such upload; send the file to POST /v1/uploads")
-    return Upload(ref=UPLOAD_PREFIX + sha256, size=size)
+    return Upload(ref=f"upload:{sha256}", size=size)
 
 
 def safe_name(filename: str) -> str:
@@ -83,7 +101,8 @@ class _Draft:
         self.close = self._stack.close
 
     def open(self) -> None:
-        self._file, self._path = self._stack.enter_context(self._backend.storage.draft())
+        draft = self._backend.storage.draft(self._backend.settings.max_upload_bytes)
+        self._file, self._path = self._stack.enter_context(draft)
 
     def write(self, chunks: list[bytes]) -> None:
         # One large buffer, since each call gives the interpreter's lock away and must win it back.
@@ -95,9 +114,8 @@ class _Draft:
     def publish(self, name: str) -> Upload:
         self._file.close()
         sha256 = self._hash.hexdigest()
-        with housekeeping.upload_lock:
-            self._backend.storage.publish(self._path, layout.upload(sha256))
-            self._backend.store.uploads.add(sha256, self._size, name)
+        store, storage = self._backend.store, self._backend.storage
+        housekeeping.publish_upload(store, storage, self._path, sha256, self._size, name)
         return Upload(ref=UPLOAD_PREFIX + sha256, size=self._size)
 
 

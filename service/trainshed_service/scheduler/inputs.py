@@ -31,7 +31,7 @@ async def prepare(context: SchedulerContext, claim: Claim, hosts: list[Device]) 
     store, job_id = context.store, claim.job_id
     uploads, init, artifacts, kept, changes = await retry_db(
         lambda: (
-            store.uploads.of(claim.config),
+            store.uploads.of_job(job_id),
             store.files.of(job_id, "init") if claim.config["init_from"] else [],
             store.files.of(job_id, "artifacts") if claim.attempt else [],
             store.checkpoints.of(job_id) if claim.attempt else [],

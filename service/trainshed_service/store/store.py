@@ -7,6 +7,7 @@ from trainshed_service.store.events.history import HistoryStore
 from trainshed_service.store.events.store import EventStore
 from trainshed_service.store.files import FileStore
 from trainshed_service.store.jobs import JobStore
+from trainshed_service.store.leftovers import LeftoverStore
 from trainshed_service.store.logs import LogStore
 from trainshed_service.store.run_time import RunTimeStore
 from trainshed_service.store.timeline import TimelineStore
@@ -24,6 +25,7 @@ class Store:
         self.timeline = TimelineStore(database)
         self.checkpoints = CheckpointStore(database)
         self.uploads = UploadStore(database)
+        self.leftovers = LeftoverStore(database)
         self.files = FileStore(database)
         self.events = EventStore(database)
         self.history = HistoryStore(database)

@@ -1,15 +1,18 @@
-"""Uploads, and which jobs use them."""
+"""Uploads, and which jobs use them under which names."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, delete, exists, insert, select
+from sqlalchemy import Connection, delete, exists, insert, select, update
 
 from trainshed_core.config.uploads import find_uploads
+from trainshed_service import layout
 from trainshed_service.errors import Invalid
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
-from trainshed_service.store.tables.jobs import job_uploads, uploads
+from trainshed_service.store.leftovers import note_paths
+from trainshed_service.store.ownership import job_key
+from trainshed_service.store.tables.jobs import job_uploads, jobs, uploads
 
 MAX_NAMES = 20
 
@@ -19,10 +22,79 @@ class StoredUpload:
     sha256: str
     size: int
     names: list[str]
-    """The file names that it came with, the newest first."""
+    """Its file names. A config's ref stands for the first; the others lie beside it."""
 
 
-def _held(connection: Connection, config: dict[str, Any], *, hold: bool) -> list[StoredUpload]:
+def use_uploads(
+    connection: Connection, key: int, config: dict[str, Any], like_job: str | None = None
+) -> None:
+    """Keep the uploads that `config` names for as long as the job is there, and pin their names.
+
+    A name decides how a file is read or imported. So where the job `like_job`, by default the one
+    in `init_from`, has the same upload, its names come first.
+    """
+    named = _named_in(connection, config, hold=True)
+    if not named:
+        return
+    like_job = like_job or (config.get("init_from") or {}).get("job")
+    theirs = (
+        select(job_uploads.c.sha256, job_uploads.c.names).join(jobs).where(jobs.c.id == like_job)
+    )
+    earlier = {row.sha256: row.names for row in connection.execute(theirs)} if like_job else {}
+    rows = [
+        {"job": key, "sha256": u.sha256, "names": _merged(earlier.get(u.sha256, []), u.names)}
+        for u in named
+    ]
+    connection.execute(insert(job_uploads), rows)
+
+
+class UploadStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, sha256: str, size: int, name: str, borrowed: bool = False) -> None:
+        with self._database.write() as connection:
+            row = {"sha256": sha256, "size": size, "names": [], "time": 0, "borrowed": borrowed}
+            connection.execute(self._database.insert(uploads).on_conflict_do_nothing(), row)
+            _renew(connection, sha256, name)
+
+    def renew(self, sha256: str, name: str | None = None) -> int | None:
+        """Treat the upload as just sent, under `name` if given. Returns its size, if it exists."""
+        with self._database.write() as connection:
+            return _renew(connection, sha256, name)
+
+    def of(self, config: dict[str, Any]) -> list[StoredUpload]:
+        """The uploads that `config` names. Invalid, with the field, where one is not there."""
+        with self._database.read() as connection:
+            return _named_in(connection, config, hold=False)
+
+    def of_job(self, job_id: str) -> list[StoredUpload]:
+        """The job's uploads, under the names that they had when it was submitted."""
+        query = select(uploads.c.sha256, uploads.c.size, job_uploads.c.names).join(job_uploads)
+        with self._database.read() as connection:
+            rows = connection.execute(query.where(job_uploads.c.job == job_key(connection, job_id)))
+            return [StoredUpload(*row) for row in rows]
+
+    def forget_unused(self, seconds: float) -> list[str]:
+        """Drop the rows of uploads older than `seconds` that no job uses; give their hashes.
+
+        Their files are noted as leftovers in the same transaction.
+        """
+        unused = (
+            select(uploads.c.sha256)
+            .where(uploads.c.time < clock.now() - seconds * 1000)
+            .where(~exists().where(job_uploads.c.sha256 == uploads.c.sha256))
+            .with_for_update(skip_locked=True)
+        )
+        with self._database.write() as connection:
+            statement = delete(uploads).where(uploads.c.sha256.in_(unused))
+            rows = connection.execute(statement.returning(uploads)).all()
+            paths = [layout.upload(row.sha256) for row in rows if not row.borrowed]
+            note_paths(self._database, connection, paths)
+        return [row.sha256 for row in rows]
+
+
+def _named_in(connection: Connection, config: dict[str, Any], *, hold: bool) -> list[StoredUpload]:
     wanted = find_uploads(config)
     if not wanted:
         return []
@@ -35,45 +107,15 @@ def _held(connection: Connection, config: dict[str, Any], *, hold: bool) -> list
     return list(found.values())
 
 
-def use_uploads(connection: Connection, key: int, config: dict[str, Any]) -> None:
-    """Keep the uploads that `config` names for as long as the job is there."""
-    if held := _held(connection, config, hold=True):
-        connection.execute(insert(job_uploads), [{"job": key, "sha256": u.sha256} for u in held])
+def _renew(connection: Connection, sha256: str, name: str | None) -> int | None:
+    this = uploads.c.sha256 == sha256
+    row = connection.execute(select(uploads).where(this).with_for_update()).first()
+    if row is None:
+        return None
+    names = _merged([name] if name else [], row.names)[:MAX_NAMES]
+    connection.execute(update(uploads).where(this).values(names=names, time=clock.now()))
+    return int(row.size)
 
 
-class UploadStore:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
-    def add(self, sha256: str, size: int, name: str) -> None:
-        with self._database.write() as connection:
-            earlier = connection.scalar(select(uploads.c.names).where(uploads.c.sha256 == sha256))
-            names = list(dict.fromkeys([name, *(earlier or [])]))[:MAX_NAMES]
-            fresh = {"names": names, "time": clock.now()}
-            connection.execute(
-                self._database.insert(uploads)
-                .values(sha256=sha256, size=size, **fresh)
-                .on_conflict_do_update(index_elements=[uploads.c.sha256], set_=fresh)
-            )
-
-    def size(self, sha256: str) -> int | None:
-        with self._database.read() as connection:
-            row = connection.execute(select(uploads).where(uploads.c.sha256 == sha256)).first()
-        return int(row.size) if row else None
-
-    def of(self, config: dict[str, Any]) -> list[StoredUpload]:
-        """The uploads that `config` names. Invalid, with the field, where one is not there."""
-        with self._database.read() as connection:
-            return _held(connection, config, hold=False)
-
-    def forget_unused(self, seconds: float) -> list[str]:
-        """Drop the rows of uploads older than `seconds` that no job uses; give their hashes."""
-        unused = (
-            select(uploads.c.sha256)
-            .where(uploads.c.time < clock.now() - seconds * 1000)
-            .where(~exists().where(job_uploads.c.sha256 == uploads.c.sha256))
-            .with_for_update(skip_locked=True)
-        )
-        with self._database.write() as connection:
-            statement = delete(uploads).where(uploads.c.sha256.in_(unused))
-            return list(connection.scalars(statement.returning(uploads.c.sha256)))
+def _merged(first: list[str], second: list[str]) -> list[str]:
+    return list(dict.fromkeys([*first, *second]))

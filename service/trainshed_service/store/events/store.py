@@ -23,8 +23,8 @@ from trainshed_service.store.values import bad_cursor, read_cursor, storable_fil
 if TYPE_CHECKING:
     import pyarrow as pa
 
-EXPORT_EVENTS = 50_000
-"""The events in one batch of an export."""
+EXPORT_EVENTS = 8192
+"""The events in one batch of an export. A download that stalls holds one batch in memory."""
 SWEEP_EVENTS = 100_000
 """The most events that one transaction deletes."""
 
@@ -136,8 +136,9 @@ class EventStore:
                     rows = Selection(connection, key, filters).read(position, stored, EXPORT_EVENTS)
                 if not rows:
                     return
-                position = rows[-1][0] + 1
-                yield to_record_batch(rows)
+                position, batch = rows[-1][0] + 1, to_record_batch(rows)
+                del rows  # They take several times the memory of the batch.
+                yield batch
 
         return batches()
 

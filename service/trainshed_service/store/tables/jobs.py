@@ -134,6 +134,8 @@ uploads = Table(
     Column("size", BigInteger, nullable=False),
     Column("names", Json, nullable=False),  # every file name that it came with, the newest first
     Column("time", BigInteger, nullable=False),
+    # Whether the file was in the storage before this database knew it. It then outlives the row.
+    Column("borrowed", Boolean, nullable=False),
 )
 
 job_uploads = Table(
@@ -141,7 +143,11 @@ job_uploads = Table(
     metadata,
     job_column(),
     Column("sha256", ForeignKey(uploads.c.sha256), primary_key=True, index=True),
+    Column("names", Json, nullable=False),  # the upload's, when the job was submitted
 )
+
+# Stored paths that may have no row: see store/leftovers.py.
+leftovers = Table("leftovers", metadata, Column("path", Text, primary_key=True))
 
 # Stored paths whose rows are gone. Each stays listed until its files are too, whatever crashes.
 trash = Table("trash", metadata, Column("path", Text, primary_key=True))
