@@ -103,6 +103,19 @@ def test_a_read_only_primary_is_an_outage_until_a_listed_host_takes_over(postgre
         old.remove()
 
 
+def test_a_service_whose_database_is_read_only_still_reads_but_is_not_ready(postgres, tmp_path):
+    url = postgres.create_database()
+    with serve_api(tmp_path, database_url=url) as api:
+        job_id = api.submit()
+        assert api.http.get("/readyz").status_code == 200
+    read_only = f"{url}&options=-cdefault_transaction_read_only%3Don"
+    with serve_api(tmp_path, database_url=read_only) as api:
+        assert "read-only" in problem(api.http.get("/readyz"), 503)["detail"]
+        problem(api.http.post("/v1/uploads", content=b"rows"), 503)
+        assert api.http.get(f"/v1/jobs/{job_id}").json()["state"] == "queued"
+        assert api.stored_files() == []
+
+
 @pytest.mark.parametrize(
     ("url", "hosts", "ports"),
     [

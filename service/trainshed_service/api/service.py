@@ -44,11 +44,10 @@ async def check_readiness(request: Request) -> Health:
 
     def ping() -> None:
         try:
-            with api.store.database.read():
-                pass
+            api.store.database.ping()
         except Unavailable:
             # Without the database's address, since this call takes no token.
-            raise Unavailable("the database does not answer") from None
+            raise Unavailable("the database does not answer, or is read-only") from None
 
     await api.read(ping)
     return Health(status="ready")

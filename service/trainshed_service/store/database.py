@@ -73,6 +73,12 @@ class Database:
         """A transaction that commits unless its block raises. SQLite runs one at a time."""
         return self._transaction(self._writer, "BEGIN IMMEDIATE")
 
+    def ping(self) -> None:
+        """Raise `Unavailable` if the database does not answer, or is a read-only PostgreSQL."""
+        with self.read() as connection:
+            if not self.is_sqlite:
+                connection.exec_driver_sql("SELECT FROM jobs WHERE false FOR UPDATE")
+
     def connect(self) -> Connection:
         """A connection outside the pools, in autocommit mode, which the caller closes."""
         with self.explaining_errors():
