@@ -43,7 +43,7 @@ def expected_for(moments):
     for moment, place in zip(moments, trend.tolist(), strict=True):
         month_days = ((moment.replace(day=28) + timedelta(4)).replace(day=1) - timedelta(1)).day
         rows.append([place, *(wave((moment.hour + moment.minute / 60) / 24) * (moments != DAYS))])
-        rows[-1] += [float(moment.weekday() == day) for day in range(7)]
+        rows[-1] += wave(moment.weekday() / 7)
         rows[-1] += wave((moment.day - 1) / month_days)
         rows[-1] += wave((moment.timetuple().tm_yday - 1) / (366 if moment.year == 2024 else 365))
     return torch.tensor(rows)

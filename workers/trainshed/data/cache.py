@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainshed_core.locks import locked
 
-_FORMAT = 4
+_FORMAT = 5
 """Raise it when what an entry holds changes, so that old entries are not read."""
 _UPLOAD_FOLDER = re.compile(r"/uploads/[0-9a-f]{64}$")
 

@@ -13,7 +13,6 @@ Spelling = Literal["plain", "percent", "boolean"]
 """`percent` reads 12% as 0.12. `boolean` numbers are 0 and 1, and may be written as words."""
 
 _DAY = 86_400
-_WIDTHS = {"day": 2, "week": 7, "month": 2, "year": 2}
 _SHORTEST_SPANS = {"day": 0, "week": 7 * _DAY, "month": 28 * _DAY, "year": 330 * _DAY}
 """A cycle that the training rows do not go round would only stand in for the trend."""
 
@@ -61,7 +60,7 @@ class Dates(Struct, frozen=True, tag="dates"):
     mean: float
     deviation: float
     cycles: list[str]
-    """`week` gives one input for each weekday. The others give their phase's sine and cosine."""
+    """Of `day`, `week`, `month` and `year`. Each gives the sine and the cosine of its phase."""
     format: str | None = None
     """The one that `data.dates` gave."""
     order: str | None = None
@@ -82,18 +81,16 @@ class Dates(Struct, frozen=True, tag="dates"):
 
     @property
     def width(self) -> int:
-        return 1 + sum(_WIDTHS[cycle] for cycle in self.cycles)
+        return 1 + 2 * len(self.cycles)
 
     def inputs(self, seconds: NDArray[np.float64]) -> Iterator[NDArray[np.floating]]:
         """Each input's value in all rows. A missing date gives zeros."""
         yield Numbers(self.name, self.mean, self.deviation).scale(seconds / _DAY)
         present = ~np.isnan(seconds)
         for cycle in self.cycles:
-            phase = _phase(np.nan_to_num(seconds), cycle)
-            if cycle == "week":
-                yield from ((phase == day / 7) * present.astype(np.float32) for day in range(7))
-            else:
-                yield from (wave(2 * np.pi * phase) * present for wave in (np.sin, np.cos))
+            angle = 2 * np.pi * _phase(np.nan_to_num(seconds), cycle)
+            yield np.sin(angle) * present
+            yield np.cos(angle) * present
 
 
 def _phase(seconds: NDArray[np.float64], cycle: str) -> NDArray[np.float64]:
