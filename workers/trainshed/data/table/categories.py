@@ -32,9 +32,15 @@ def are_booleans(names: Iterable[str]) -> bool:
 
 def has_leading_zeros(column: Column) -> bool:
     """Whether numbers are written as codes are: some as 007, and none with a sign or a fraction."""
-    if not column.is_text or first(pc.match_substring_regex(column.cells, r"^0\d+$")) is None:
+    # Most columns of amounts show it in their first rows.
+    parts = (column.cells[:100], column.cells)
+    if not column.is_text or any(_has_match(cells, r"^[-+]|[.,%\p{Sc}]") for cells in parts):
         return False
-    return first(pc.match_substring_regex(column.cells, r"^[-+]|[.,%\p{Sc}]")) is None
+    return _has_match(column.cells, r"^0\d+$")
+
+
+def _has_match(cells: pa.ChunkedArray, pattern: str) -> bool:
+    return first(pc.match_substring_regex(cells, pattern)) is not None
 
 
 def fit_names(
