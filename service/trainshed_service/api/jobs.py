@@ -6,6 +6,7 @@ from typing import Annotated
 
 from anyio import to_thread
 from fastapi import APIRouter, Depends, Header, Query, Response
+from fastapi.responses import PlainTextResponse
 from pydantic import BeforeValidator, Field
 
 from trainshed_core.config import JobConfig
@@ -163,17 +164,26 @@ async def _change(api: Api, action: Callable[[str], Job], job_id: str) -> Job:
     return job
 
 
+_DELETED_LATER = "The job is deleted. Its data could not be removed yet, and will go later."
+
+
 @router.delete(
     "/{job_id}",
     status_code=204,
     response_class=Response,
-    responses=also(409) | {202: {"description": "The job is gone, and its data will go later."}},
+    responses=also(409)
+    | {
+        202: {
+            "description": _DELETED_LATER,
+            "content": {"text/plain": {"schema": {"type": "string"}}},
+        }
+    },
 )
 async def delete_job(api: ForMembers, job_id: JobId) -> Response:
     """Remove a job that has ended, with all its data."""
     gone = await to_thread.run_sync(housekeeping.delete_job, api.store, api.backend.storage, job_id)
     api.changed(job_id)
-    return Response(status_code=204 if gone else 202)
+    return Response(status_code=204) if gone else PlainTextResponse(_DELETED_LATER, 202)
 
 
 @router.get("/{job_id}/timeline", responses=also(304))
