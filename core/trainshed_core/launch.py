@@ -18,6 +18,8 @@ class DeviceInfo(Struct, frozen=True):
     node_dir: str
     reaches_storage: bool
     """Whether the node can read and write the storage itself. If not, files go through Ray."""
+    host_id: str = ""
+    """Tells the node's folders from those of others that share `node_dir`."""
 
 
 class Input(Struct, frozen=True):
@@ -39,10 +41,23 @@ class Launch(Struct, frozen=True):
     variables: dict[str, str]
     commands: list[Command]
     """Those that were waiting before it started."""
+    packages: str | None = None
+    """The folder that holds the job's `environment.pip`. The actor fills it in."""
 
 
 class Damaged(Exception):
     """A stored file is missing, or is not what was stored."""
+
+    @classmethod
+    def check(cls, file: FileInfo, size: int | None, sha256: str) -> None:
+        """Raise unless what was read is `file`. No size means that nothing was there."""
+        name = file.name.rpartition("/")[2]
+        if size is None:
+            raise cls(f"{name} is missing from the storage")
+        if size != file.size:
+            raise cls(f"{name} has {size:,} of its {file.size:,} bytes")
+        if sha256 != file.sha256:
+            raise cls(f"{name} has changed since it was stored")
 
 
 def node_folder() -> Path:
@@ -58,9 +73,9 @@ class Folders:
     INIT = "init"
     UPLOADS = "uploads"
 
-    def __init__(self, node_dir: str, job_id: str, attempt: int) -> None:
+    def __init__(self, node_dir: str, host_id: str, job_id: str, attempt: int) -> None:
         self.cache = f"{node_dir}/cache"
-        self.root = f"{node_dir}/attempts/{job_id}-{attempt}"
+        self.root = f"{node_dir}/attempts/{job_id}-{attempt}-{host_id}"
 
     def __truediv__(self, name: str) -> str:
         return f"{self.root}/{name}"

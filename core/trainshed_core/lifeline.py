@@ -16,13 +16,18 @@ def die_with_parent(pipe: int) -> None:
     """
     if os.getsid(0) != os.getpid():
         os.setsid()
-    # Through libc, since this package must import on systems that have no `fcntl` module.
-    fcntl = ctypes.CDLL(None, use_errno=True).fcntl
-    settings = {_F_SETOWN: -os.getpid(), _F_SETSIG: signal.SIGKILL, _F_SETFL: os.O_ASYNC}
-    for command, value in settings.items():
-        if fcntl(pipe, command, value) < 0:
-            raise OSError(ctypes.get_errno(), "cannot tie this process to its parent")
+    signal_on_close(pipe, signal.SIGKILL)
     watcher = select.poll()
     watcher.register(pipe)
     if watcher.poll(0):  # The writer went before we were listening.
         os.killpg(0, signal.SIGKILL)
+
+
+def signal_on_close(pipe: int, number: int) -> None:
+    """Have Linux send this signal to the group that we lead, when `pipe` loses its writer."""
+    # Through libc, since this package must import on systems that have no `fcntl` module.
+    fcntl = ctypes.CDLL(None, use_errno=True).fcntl
+    settings = {_F_SETOWN: -os.getpid(), _F_SETSIG: number, _F_SETFL: os.O_ASYNC}
+    for command, value in settings.items():
+        if fcntl(pipe, command, value) < 0:
+            raise OSError(ctypes.get_errno(), "cannot tie this process to its parent")

@@ -60,6 +60,8 @@ class AttemptSpec(Struct, frozen=True):
     scale_changes: list[ScaleChange] = []
     nodes: list[int] = []
     """The index of each rank's node. Empty where all ranks are on one."""
+    max_backlog: int | None = None
+    """How many checkpoints the rank may have written that are not stored yet."""
 
 
 class Suspend(Struct, tag=True, frozen=True):
@@ -86,10 +88,18 @@ class FileInfo(Struct, frozen=True):
     sha256: str
 
 
+class ArtifactSnapshot(Struct, frozen=True):
+    """All the artifacts of one node at one moment."""
+
+    files: list[FileInfo]
+    copies: dict[str, str]
+    """By hash, the paths of copies of those that have changed since the node's last snapshot."""
+
+
 class CheckpointPart(Struct, tag=True, frozen=True):
     """One rank's share of a checkpoint, wholly written. Every rank sends one.
 
-    The service takes the files and removes them from `folder`.
+    The service removes `folder` once it has stored the files, or has skipped them for newer ones.
     """
 
     number: int
@@ -105,6 +115,8 @@ class CheckpointPart(Struct, tag=True, frozen=True):
     """Whether it has the best value so far of the config's `checkpoints.best`."""
     metrics: dict[str, float]
     """The last validation's results, where it was of these weights."""
+    artifacts: ArtifactSnapshot | None = None
+    """One rank of each node sends it."""
 
 
 class Finished(Struct, tag=True, frozen=True):

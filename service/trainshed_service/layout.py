@@ -27,6 +27,10 @@ def init(job_id: str) -> str:
     return f"{job(job_id)}/init"
 
 
+def artifacts(job_id: str) -> str:
+    return f"{job(job_id)}/artifacts"
+
+
 def artifact(job_id: str, sha256: str) -> str:
     """By content, so that a name of the job's choosing never becomes a path."""
-    return f"{job(job_id)}/artifacts/{sha256}"
+    return f"{artifacts(job_id)}/{sha256}"

@@ -28,3 +28,33 @@ def test_a_long_line_is_cut_without_showing_part_of_a_secret():
     start = "x" * (MAX_LINE_BYTES - 3)
     chunks = [f"{start}hunter2".encode(), *[b"y" * 50_000] * 3, b"\nnext\n"]
     assert lines(chunks, ["hunter2"]) == [f"{start}*** [line cut]", "next"]
+
+
+def test_a_progress_bar_shows_before_its_line_ends_and_ever_less_often():
+    now = 0
+    output, shown = Output([], clock=lambda: now), []
+    for now in range(200):
+        assert output.feed(f"\r{now} s".encode()) == []
+        shown += output.redrawn()
+    assert shown == [f"{second} s" for second in (1, 2, 4, 8, 16, 32, 62, 92, 122, 152, 182)]
+    assert output.seconds_to_redraw() == 212 - 199
+    assert output.feed(b"\n") == ["199 s"]
+    assert output.seconds_to_redraw() is None
+
+
+def test_a_bar_that_stands_still_is_logged_once():
+    now = 0
+    output = Output([], clock=lambda: now)
+    output.feed(b"50%\r")
+    now = 100
+    assert output.redrawn() == ["50%"]
+    assert output.seconds_to_redraw() is None
+    assert output.feed(b"\nnext\n") == ["next"]
+
+
+def test_a_bar_shows_no_half_of_a_secret():
+    now = 0
+    output = Output(["hunter2"], clock=lambda: now)
+    output.feed(b"\rhunter2 and hunt")
+    now = 100
+    assert output.redrawn() == ["*** and "]

@@ -2,7 +2,8 @@ import hashlib
 
 import pytest
 
-from trainshed.device.workspace import Workspace, tidy
+from trainshed.device.node import tidy
+from trainshed.device.workspace import Workspace
 from trainshed_core.launch import Damaged, Input
 from trainshed_core.protocol import FileInfo
 
@@ -21,8 +22,9 @@ def test_a_file_is_sent_to_a_node_once(tmp_path):
     assert first.gather([wanted(b"rows")], None) == [wanted(b"rows")]
     send(first, b"rows")
     first.leave()
-    assert Workspace(tmp_path, "b", 0).gather([wanted(b"rows")], None) == []
-    assert (tmp_path / "attempts/b-0/uploads/file").read_bytes() == b"rows"
+    second = Workspace(tmp_path, "b", 0)
+    assert second.gather([wanted(b"rows")], None) == []
+    assert (second.root / "uploads/file").read_bytes() == b"rows"
 
 
 def test_a_changed_file_is_refused_and_not_cached(tmp_path):
@@ -39,24 +41,20 @@ def test_the_cache_drops_the_least_recently_used_and_attempts_keep_theirs(tmp_pa
     workspace.gather([wanted(b"2222", "second"), wanted(b"3333"), wanted(b"1111")], None)
     tidy(tmp_path)
     assert {path.read_bytes() for path in (tmp_path / "cache").iterdir()} == {b"1111", b"3333"}
-    assert (tmp_path / "attempts/a-0/second").read_bytes() == b"2222"
+    assert (workspace.root / "second").read_bytes() == b"2222"
 
 
 def test_an_attempts_folder_goes_with_its_last_device(tmp_path):
     first, second = Workspace(tmp_path, "a", 0), Workspace(tmp_path, "a", 0)
     first.leave()
-    assert (tmp_path / "attempts/a-0/work").exists()
+    assert (first.root / "work").exists()
     second.leave()
-    assert not (tmp_path / "attempts/a-0").exists()
+    assert not first.root.exists()
 
 
-def test_artifacts_are_handed_over_when_they_change_and_links_never(tmp_path):
+def test_only_paths_of_the_attempt_can_be_discarded(tmp_path):
     workspace = Workspace(tmp_path, "a", 0)
-    artifacts = tmp_path / "attempts/a-0/artifacts"
-    (artifacts / "plots").mkdir()
-    (artifacts / "plots/one.txt").write_text("1")
-    (artifacts / "link").symlink_to(__file__)
-    assert [file.name for file, _ in workspace.changed_artifacts()] == ["plots/one.txt"]
-    assert workspace.changed_artifacts() == []
-    (artifacts / "plots/one.txt").write_text("12")
-    assert [file.size for file, _ in workspace.changed_artifacts()] == [2]
+    workspace.discard(["work", "..", str(tmp_path / "cache"), "."])
+    assert not (workspace.root / "work").exists()
+    assert (workspace.root / "artifacts").exists()
+    assert (tmp_path / "cache").exists()

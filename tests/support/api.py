@@ -159,7 +159,8 @@ class Attempt:
 
     def artifact(self, name, data):
         info = self._put(layout.artifact(self.id, hashlib.sha256(data).hexdigest()), name, data)
-        self.store.files.put_artifacts(self.id, self.number, [info])
+        others = [file for file in self.store.files.of(self.id, "artifacts") if file.name != name]
+        self.store.files.put_artifacts(self.id, self.number, [*others, info])
 
     def finish(self, reason="finished", **values):
         self.end(State.SUCCEEDED, reason, **values)

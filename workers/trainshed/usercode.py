@@ -4,6 +4,7 @@ import copy
 import filecmp
 import importlib
 import inspect
+import os
 import pkgutil
 import re
 import sys
@@ -68,6 +69,7 @@ def add_code(path: str, cache_dir: Path) -> None:
         folder = _add_folder(code, cache_dir)
         modules = dict(_modules_in(folder))
         _refuse_ambiguous_imports(code, modules)
+        add_relative_pythonpath(folder)
     for loaded in [name for name in sys.modules if name.partition(".")[0] in modules]:
         if loaded.partition(".")[0] not in _NEEDED and loaded != "__main__":
             del sys.modules[loaded]
@@ -77,6 +79,15 @@ def add_code(path: str, cache_dir: Path) -> None:
     aside = sys.modules[_ASIDE] = ModuleType(_ASIDE)
     aside.__path__ = [str(folder)]
     importlib.invalidate_caches()
+
+
+def add_relative_pythonpath(folder: Path) -> None:
+    """Look for PYTHONPATH's relative entries in `folder`, as if Python had been started there."""
+    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if any(entry and not entry.startswith("/") for entry in entries):
+        entries = [str(folder / entry) for entry in entries]
+        sys.path[:0] = entries
+        os.environ["PYTHONPATH"] = os.pathsep.join(entries)
 
 
 def with_folders(config: dict[str, Any], cache_dir: Path) -> dict[str, Any]:

@@ -22,6 +22,7 @@ LabelKey = Annotated[str, Field(max_length=200, pattern=r"^[^\x00-\x1f\x7f=]+$")
 Labels = Annotated[dict[LabelKey, Name], Field(max_length=100)]
 Priority = Annotated[int, Field(ge=-1_000_000, le=1_000_000)]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=200)]
+Requirement = Annotated[str, Field(min_length=1, max_length=4096, pattern=ONE_LINE)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 
 
@@ -102,10 +103,8 @@ class InitFrom(Section):
 class Environment(Section):
     """What the job's process finds around it."""
 
-    pip: Annotated[list[Annotated[Name, Field(min_length=1)]], Field(max_length=200)] = Field(
-        default=[]
-    )
-    """Packages to install first. A job with a new list starts cold."""
+    pip: Annotated[list[Requirement], Field(max_length=200)] | File = Field(default=[])
+    """Packages that the job needs, or a requirements file. Those that a node lacks are added."""
     vars: Annotated[
         dict[VariableName, Annotated[str, Field(max_length=32_768, pattern=r"^[^\x00]*$")]],
         Field(max_length=200),

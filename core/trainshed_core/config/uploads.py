@@ -14,10 +14,12 @@ UPLOAD_PREFIX = "upload:"
 
 _UPLOAD_REF = re.compile(UPLOAD_PREFIX + "([0-9a-f]{64})")
 _START_OF_REF = re.compile(UPLOAD_PREFIX + "[0-9a-fA-F]{4}")
+_PACKAGE_FILE = re.compile(r"(?!-|.*://).+\.(whl|tar\.gz|zip|txt)")
+"""An entry of `environment.pip` that is the path of a package or of a requirements file."""
 _PLAIN_TEXT_KEYS = ("name", "labels")
 
 Place = Literal["file", "argument", "other"]
-"""A key of the type `File`, anything below a factory's `args`, or any other key."""
+"""A `File` key or a package's path; anything below a factory's `args`; or any other key."""
 
 
 class Text(NamedTuple):
@@ -56,7 +58,7 @@ def replace_texts(config: dict[str, Any], replace: Callable[[Text], Any]) -> dic
         if isinstance(value, list):
             return [visit(item, (*path, index)) for index, item in enumerate(value)]
         if isinstance(value, str):
-            return replace(Text(".".join(map(str, path)), value, _place_of(path)))
+            return replace(Text(".".join(map(str, path)), value, _place_of(path, value)))
         return value
 
     return {
@@ -83,8 +85,10 @@ def find_uploads(config: dict[str, Any]) -> dict[str, str]:
     return {text.field: text.sha256 for text in find_texts(config) if text.sha256}
 
 
-def _place_of(path: Path) -> Place:
+def _place_of(path: Path, value: str) -> Place:
     if path in _FILE_KEYS:
+        return "file"
+    if path[:-1] == ("environment", "pip") and _PACKAGE_FILE.fullmatch(value):
         return "file"
     return "argument" if "args" in path[1:-1] else "other"
 

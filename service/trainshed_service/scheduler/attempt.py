@@ -94,12 +94,18 @@ class Attempt:
 
     def _ending(self) -> Ending:
         if self._work.cancelled() or isinstance(self._work.exception(), Superseded | NotFound):
-            return Ending(State.QUEUED, self.leaving or "interrupted")
+            return Ending(State.QUEUED, (self.leaving or "interrupted") + self._lost_work())
         if (error := self._work.exception()) is None:
             return self._work.result()
         if isinstance(error, NotGranted):
             return Ending(State.QUEUED, "Ray did not grant the devices", delay_seconds=1)
         return self._after_failure(None, _explain(error))
+
+    def _lost_work(self) -> str:
+        if (iteration := self._collector.unstored_iteration) is None:
+            return ""
+        lost = f"its checkpoint of iteration {iteration} was not stored in time"
+        return f"; {lost}, so the work since the one before is lost"
 
     def _after_failure(self, rank: int | None, failed: Failed) -> Ending:
         entry = self._context.jobs[self.claim.job_id]
@@ -130,6 +136,7 @@ class Attempt:
         infos = await together(*(asyncio.shield(device.warming) for device in devices))
         await together(*(d.actor.enter.remote(claim.job_id, claim.attempt) for d in devices))
         start = await prepare(self._context, claim, hosts_of(devices))
+        await self._collector.begin()
         await start_ranks(claim, devices, infos, start)
         self._wake()  # So that the cluster's description gets the pids.
         collecting = asyncio.create_task(self._collector.run())

@@ -5,6 +5,7 @@ from trainshed_core.launch import DeviceInfo, Folders, Launch
 from trainshed_core.protocol import AttemptSpec, Rendezvous
 from trainshed_service.scheduler.context import together
 from trainshed_service.scheduler.inputs import Start
+from trainshed_service.scheduler.outputs import MAX_BACKLOG
 from trainshed_service.scheduler.pool import Device
 from trainshed_service.store.attempts import Claim
 
@@ -36,7 +37,7 @@ def _launch(
     start: Start,
     rendezvous: Rendezvous | None,
 ) -> Launch:
-    folders = Folders(infos[rank].node_dir, claim.job_id, claim.attempt)
+    folders = Folders(infos[rank].node_dir, infos[rank].host_id, claim.job_id, claim.attempt)
     neighbours = [other for other, d in enumerate(devices) if d.node == devices[rank].node]
     # NCCL wants each rank to see all of its node's GPUs in the gang. A CPU rank sees none.
     gpus = [gpu for other in neighbours if (gpu := infos[other].gpu) is not None]
@@ -55,6 +56,7 @@ def _launch(
         resume_from=folders / Folders.RESUME if start.resumes else None,
         init_from=folders / Folders.INIT if start.has_init else None,
         scale_changes=[change for change in start.scale_changes if change.at],
+        max_backlog=MAX_BACKLOG,
     )
     waiting = [change for change in start.scale_changes if not change.at]
     return Launch(spec, variables, [*waiting[-1:]] if rank == 0 else [])

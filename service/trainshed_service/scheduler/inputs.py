@@ -1,8 +1,14 @@
-"""Brings an attempt's files to its nodes, and settles where the attempt starts."""
+"""Brings an attempt's files to its nodes, and settles where the attempt starts.
+
+A node's word that a file is missing or damaged counts for nothing. The service then sends the file
+itself, and only what it finds in the storage with its own eyes is believed.
+"""
 
 import asyncio
+import hashlib
+from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from functools import partial
 
 from msgspec import structs
 
@@ -12,9 +18,14 @@ from trainshed_core.protocol import FileInfo, ScaleChange
 from trainshed_core.storage import CHUNK_BYTES, Storage
 from trainshed_service import layout
 from trainshed_service.scheduler.context import SchedulerContext, retry_db, together
+from trainshed_service.scheduler.outputs import remove_unrecorded
 from trainshed_service.scheduler.pool import Device
 from trainshed_service.store.attempts import Claim
 from trainshed_service.store.checkpoints import StoredCheckpoint
+
+
+class NodeFault(Exception):
+    """A node did not keep a file as the service sent it. Another attempt may get further."""
 
 
 @dataclass(frozen=True)
@@ -29,12 +40,10 @@ class Start:
 async def prepare(context: SchedulerContext, claim: Claim, hosts: list[Device]) -> Start:
     """`hosts` are one device on each of the attempt's nodes."""
     store, job_id = context.store, claim.job_id
-    uploads, init, artifacts, kept, changes = await retry_db(
+    uploads, init, changes = await retry_db(
         lambda: (
             store.uploads.of_job(job_id),
             store.files.of(job_id, "init") if claim.config["init_from"] else [],
-            store.files.of(job_id, "artifacts") if claim.attempt else [],
-            store.checkpoints.of(job_id) if claim.attempt else [],
             store.attempts.scale_changes(job_id),
         )
     )
@@ -45,69 +54,66 @@ async def prepare(context: SchedulerContext, claim: Claim, hosts: list[Device]) 
         for place in places[upload.sha256]
     ]
     inputs += _checkpoint_inputs(init, layout.init(job_id), Folders.INIT)
-    try:
-        await _deliver(context.storage, hosts, inputs)
-    except Damaged as error:
-        raise JobError(f"a stored file is damaged: {_cause(error)}") from None
-    resumed = await _restore(context, claim, hosts, kept) if claim.attempt else None
-    await _put_back(context, claim, hosts, artifacts)
+    if damaged := await _deliver(context.storage, hosts, inputs):
+        raise JobError(
+            f"a stored file is damaged: {_first(damaged)}. Mount or restore the storage "
+            f"({context.storage.url}) and resume the job, or submit it again"
+        )
+    resumed = await _restore(context, claim, hosts) if claim.attempt else None
     return Start({k: v[0] for k, v in places.items()}, resumed is not None, bool(init), changes)
 
 
 async def _restore(
-    context: SchedulerContext, claim: Claim, hosts: list[Device], kept: list[StoredCheckpoint]
+    context: SchedulerContext, claim: Claim, hosts: list[Device]
 ) -> StoredCheckpoint | None:
-    """Go back to the newest checkpoint that is whole, and supersede the events after it."""
+    """Go back to the newest checkpoint that is whole: its files, its events and its artifacts."""
     store, job_id = context.store, claim.job_id
-    folder = layout.checkpoints(job_id)
-    present = await asyncio.to_thread(context.storage.names_in, folder)
-    if kept and not present:  # Starting again from nothing would supersede the job's history.
-        raise JobError(
-            f"the job's checkpoints are not in {context.storage.url}; "
-            "mount or restore the storage, or correct --storage-url, then resume the job"
-        )
-    while kept:
-        try:
-            inputs = _checkpoint_inputs(kept[-1].files, kept[-1].folder, Folders.RESUME)
-            await _deliver(context.storage, hosts, inputs)
-            break
-        except Damaged as error:
-            why = _cause(error)
-            await retry_db(store.checkpoints.drop_damaged, job_id, claim.attempt, kept.pop(), why)
-            await together(*(host.actor.discard.remote(Folders.RESUME) for host in hosts))
-    newest = kept[-1] if kept else None
+    newest = await _newest_whole(context, claim, hosts)
+    artifacts = (
+        await retry_db(store.files.of_checkpoint, job_id, newest.iteration) if newest else []
+    )
+    inputs = {
+        Input(_below(Folders.ARTIFACTS, f), layout.artifact(job_id, f.sha256), writable=True): f
+        for f in artifacts
+    }
+    # A job goes on without an artifact that is lost, as after a restore from a live backup.
+    lost = await _deliver(context.storage, hosts, list(inputs))
+    found = [file for wanted, file in inputs.items() if wanted not in lost]
 
     def rewind() -> None:
         keep = (newest.attempt, newest.events) if newest else None
         store.events.rewind(job_id, claim.attempt, keep)
+        store.files.put_artifacts(job_id, claim.attempt, found, lost=list(lost.values()))
         store.attempts.restored(claim, newest.at if newest else None)
-        # What an earlier attempt was storing when it was cut off.
-        whole = {PurePosixPath(checkpoint.folder).name for checkpoint in kept}
-        for name in set(present) - whole:
-            context.storage.remove(f"{folder}/{name}")
+        remove_unrecorded(context, job_id)
 
     await retry_db(rewind)
     context.changed(job_id)
     return newest
 
 
-async def _put_back(
-    context: SchedulerContext, claim: Claim, hosts: list[Device], artifacts: list[FileInfo]
-) -> None:
-    """A job goes on without an artifact that is lost, as after a restore from a live backup."""
-    inputs = [
-        Input(_below(Folders.ARTIFACTS, f), layout.artifact(claim.job_id, f.sha256), writable=True)
-        for f in artifacts
-    ]
-    try:
-        await _deliver(context.storage, hosts, inputs)
-    except Damaged as error:
-        if len(artifacts) == 1:
-            reason = f"going on without an artifact: {_cause(error)}"
-            await retry_db(context.store.attempts.lose_artifact, claim, artifacts[0].name, reason)
-            return
-        for artifact in artifacts:
-            await _put_back(context, claim, hosts, [artifact])
+async def _newest_whole(
+    context: SchedulerContext, claim: Claim, hosts: list[Device]
+) -> StoredCheckpoint | None:
+    """Deliver it. Damaged ones are dropped only once an earlier one has proved to be whole."""
+    checkpoints, job_id = context.store.checkpoints, claim.job_id
+    faults: list[tuple[StoredCheckpoint, str]] = []
+    for checkpoint in reversed(await retry_db(checkpoints.of, job_id)):
+        inputs = _checkpoint_inputs(checkpoint.files, checkpoint.folder, Folders.RESUME)
+        if damaged := await _deliver(context.storage, hosts, inputs):
+            faults.append((checkpoint, _first(damaged)))
+            await together(*(host.actor.discard.remote([Folders.RESUME]) for host in hosts))
+            continue
+        for newer, why in faults:
+            await retry_db(partial(checkpoints.drop_damaged, job_id, claim.attempt, newer, why))
+        return checkpoint
+    if faults:  # Starting again from nothing would supersede the job's history.
+        raise JobError(
+            f"none of the job's checkpoints is whole in {context.storage.url} ({faults[0][1]}); "
+            "mount or restore the storage, or correct --storage-url, then resume the job. "
+            "To start over, submit its config again"
+        )
+    return None
 
 
 def _checkpoint_inputs(files: list[FileInfo], stored: str, folder: str) -> list[Input]:
@@ -118,37 +124,59 @@ def _below(folder: str, file: FileInfo) -> FileInfo:
     return structs.replace(file, name=f"{folder}/{file.name}")
 
 
-def _cause(error: Damaged) -> str:
-    return str(getattr(error, "cause", error))
+def _first(damaged: dict[Input, str]) -> str:
+    return next(iter(damaged.values()))
 
 
-async def _deliver(storage: Storage, hosts: list[Device], inputs: list[Input]) -> None:
+async def _deliver(storage: Storage, hosts: list[Device], inputs: list[Input]) -> dict[Input, str]:
+    """Put the files on every host. Gives those that are damaged in the storage, and how."""
+    damaged: dict[Input, str] = {}
+
     async def to(host: Device) -> None:
         missing = inputs
         while missing and (missing := await host.actor.gather.remote(missing)):
-            # One at a time, since the others may be this file under other names.
-            await _send(storage, host, missing.pop(0))
+            # A file that is wanted under several names is sent once; the node's cache has it then.
+            twins = defaultdict(list)
+            for wanted in missing:
+                twins[wanted.file.sha256].append(wanted)
+            missing = []
+            for wanted, *others in twins.values():
+                try:
+                    await _send(storage, host, wanted)
+                except Damaged as error:
+                    damaged[wanted] = str(error)
+                missing += others
 
     # Every node finishes before an error is raised, so that none still writes afterwards.
     for result in await asyncio.gather(*map(to, hosts), return_exceptions=True):
         if isinstance(result, BaseException):
             raise result
+    return damaged
 
 
 async def _send(storage: Storage, host: Device, wanted: Input) -> None:
-    async def read(start: int) -> bytes:
-        end = min(start + CHUNK_BYTES, wanted.file.size)
-        try:
-            return (
-                await asyncio.to_thread(storage.read, wanted.path, start, end)
-                if end > start
-                else b""
-            )
-        except FileNotFoundError:
-            return b""  # The node reports the file as damaged.
+    """Through Ray. Raises Damaged where the service's own reading of the file is wrong."""
+    digest, size, present = hashlib.sha256(), 0, True
 
-    sent, chunk = 0, await read(0)
+    def read() -> bytes:
+        nonlocal size, present
+        end = min(size + CHUNK_BYTES, wanted.file.size)
+        try:
+            chunk = storage.read(wanted.path, size, end) if end > size else b""
+        except FileNotFoundError:
+            chunk, present = b"", False
+        digest.update(chunk)
+        size += len(chunk)
+        return chunk
+
+    chunk = await asyncio.to_thread(read)
     while chunk:
-        sent += len(chunk)
-        _, chunk = await together(host.actor.receive.remote(wanted, chunk), read(sent))
-    await host.actor.receive.remote(wanted, b"")
+        _, chunk = await together(host.actor.receive.remote(wanted, chunk), asyncio.to_thread(read))
+    try:
+        await host.actor.receive.remote(wanted, b"")
+    except Damaged:
+        Damaged.check(wanted.file, size if present else None, digest.hexdigest())
+        raise NodeFault(
+            f"{wanted.file.name} is whole in the storage, and was damaged on its way to the disk "
+            f"of device {host.id}; check that node"
+        ) from None

@@ -113,6 +113,15 @@ class SchedulerLoop:
             attempt.suspend(STOPPED)
         if tasks := [attempt.task for attempt in attempts]:
             await asyncio.wait(tasks, timeout=self._settings.stop_timeout_seconds)
+        if late := [attempt for attempt in attempts if not attempt.task.done()]:
+            for attempt in late:
+                logger.warning(
+                    "job %s stored no checkpoint within the stop timeout, and loses its work "
+                    "since the last one; raise TRAINSHED_STOP_TIMEOUT_SECONDS",
+                    attempt.claim.job_id,
+                )
+                attempt.abort(STOPPED)
+            await asyncio.wait([attempt.task for attempt in late], timeout=3)
         self._cluster.close()
 
 

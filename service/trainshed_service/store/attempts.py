@@ -14,7 +14,6 @@ from trainshed_core.schemas.jobs import ACTIVE, Failure, State
 from trainshed_service.errors import NotFound
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
-from trainshed_service.store.files import drop_artifact
 from trainshed_service.store.ownership import hold_attempt, job_key, job_row
 from trainshed_service.store.results import refresh_result
 from trainshed_service.store.run_time import count_run_time
@@ -116,13 +115,6 @@ class AttemptStore:
             key = hold_attempt(connection, claim.job_id, claim.attempt)
             change(connection, key, at=to_builtins(at))
             record(connection, key, claim.attempt, "restore", reason, at=at)
-
-    def lose_artifact(self, claim: Claim, name: str, reason: str) -> None:
-        """Stop listing an artifact whose file is gone, and say so on the timeline."""
-        with self._database.write() as connection:
-            key = hold_attempt(connection, claim.job_id, claim.attempt)
-            drop_artifact(connection, key, name)
-            record(connection, key, claim.attempt, "failure", reason)
 
     def running(self, claim: Claim, reason: str) -> None:
         with self._database.write() as connection:

@@ -1,5 +1,6 @@
 """The checkpoints that count: whole, and with all the events before them stored."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,7 +13,11 @@ from trainshed_core.schemas.jobs import Checkpoint
 from trainshed_service.errors import NotFound
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
-from trainshed_service.store.files import discard
+from trainshed_service.store.files import (
+    discard,
+    drop_checkpoint_artifacts,
+    put_checkpoint_artifacts,
+)
 from trainshed_service.store.ownership import hold_attempt, job_key, job_row
 from trainshed_service.store.results import model_among, refresh_result
 from trainshed_service.store.tables.jobs import checkpoints
@@ -79,9 +84,15 @@ class CheckpointStore:
         raise NotFound(f"job {job_id} has no checkpoint {choice}{why}; it keeps {iterations}")
 
     def add(
-        self, job_id: str, new: StoredCheckpoint, keep_last: int, keep_every: int | None
+        self,
+        job_id: str,
+        new: StoredCheckpoint,
+        keep_last: int,
+        keep_every: int | None,
+        artifacts: Sequence[FileInfo] = (),
+        note: str | None = None,
     ) -> None:
-        """Record `new`, and put those in the trash that it makes needless."""
+        """Record `new` with its artifacts, and put those in the trash that it makes needless."""
         with self._database.write() as connection:
             key = hold_attempt(connection, job_id, new.attempt)
             mine = checkpoints.c.job == key
@@ -97,7 +108,9 @@ class CheckpointStore:
                 row |= {"best": new.best or twin.best, "metrics": twin.metrics | row["metrics"]}
                 _drop(connection, same)
             connection.execute(insert(checkpoints), row | {"job": key})
+            put_checkpoint_artifacts(connection, key, new.iteration, artifacts)
             reason = "checkpoint, the best so far" if new.best else "checkpoint"
+            reason += f"; {note}" if note else ""
             record(connection, key, new.attempt, "checkpoint", reason, at=new.at)
 
             newest = select(checkpoints.c.iteration).where(mine)
@@ -125,5 +138,10 @@ def _kept(connection: Connection, key: int) -> list[StoredCheckpoint]:
 
 
 def _drop(connection: Connection, which: ColumnElement[bool]) -> None:
-    folders = connection.scalars(delete(checkpoints).where(which).returning(checkpoints.c.folder))
-    discard(connection, folders.all())
+    statement = delete(checkpoints).where(which)
+    dropped = connection.execute(statement.returning(*checkpoints.c["job", "iteration", "folder"]))
+    folders = []
+    for key, iteration, folder in dropped.all():
+        drop_checkpoint_artifacts(connection, key, iteration)
+        folders.append(folder)
+    discard(connection, folders)

@@ -1,29 +1,35 @@
 """The rows of a job's artifacts and of the checkpoint that it starts from; and the trash."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
-from sqlalchemy import Connection, delete, insert, select
+from msgspec import structs
+from sqlalchemy import Connection, Table, delete, insert, select
 
 from trainshed_core.protocol import FileInfo
 from trainshed_service.store.database import Database
 from trainshed_service.store.ownership import hold_attempt, job_key
-from trainshed_service.store.tables.jobs import job_files, trash
+from trainshed_service.store.tables.jobs import checkpoint_artifacts, job_files, trash
+from trainshed_service.store.timeline import record
 
 FileKind = Literal["artifacts", "init"]
+_MAX_LOST_LISTED = 20
 
 
 def put_files(connection: Connection, key: int, kind: FileKind, files: Sequence[FileInfo]) -> None:
-    if files:
-        rows = [
-            {"job": key, "kind": kind, "name": file.name, "size": file.size, "sha256": file.sha256}
-            for file in files
-        ]
-        connection.execute(insert(job_files), rows)
+    _insert(connection, job_files, files, job=key, kind=kind)
 
 
-def drop_artifact(connection: Connection, key: int, name: str) -> None:
-    connection.execute(delete(job_files).filter_by(job=key, kind="artifacts", name=name))
+def put_checkpoint_artifacts(
+    connection: Connection, key: int, iteration: int, files: Sequence[FileInfo]
+) -> None:
+    """Record a new checkpoint's artifacts, which the job shows from now on."""
+    _insert(connection, checkpoint_artifacts, files, job=key, iteration=iteration)
+    _show_artifacts(connection, key, files)
+
+
+def drop_checkpoint_artifacts(connection: Connection, key: int, iteration: int) -> None:
+    connection.execute(delete(checkpoint_artifacts).filter_by(job=key, iteration=iteration))
 
 
 def discard(connection: Connection, paths: Sequence[str]) -> None:
@@ -39,19 +45,33 @@ class FileStore:
 
     def of(self, job_id: str, kind: FileKind) -> list[FileInfo]:
         with self._database.read() as connection:
-            return _files(connection, job_key(connection, job_id), kind)
+            return _files(connection, job_files, job=job_key(connection, job_id), kind=kind)
 
-    def put_artifacts(self, job_id: str, attempt: int, files: Sequence[FileInfo]) -> set[str]:
-        """Add or replace artifacts by name. Gives the hashes that no artifact has any more."""
+    def of_checkpoint(self, job_id: str, iteration: int) -> list[FileInfo]:
+        """The artifacts as they were at that checkpoint."""
+        with self._database.read() as connection:
+            key = job_key(connection, job_id)
+            return _files(connection, checkpoint_artifacts, job=key, iteration=iteration)
+
+    def artifact_hashes(self, job_id: str) -> set[str]:
+        """Of every artifact that the job shows or that a kept checkpoint has."""
+        with self._database.read() as connection:
+            key = job_key(connection, job_id)
+            shown = select(job_files.c.sha256).filter_by(job=key, kind="artifacts")
+            kept = select(checkpoint_artifacts.c.sha256).filter_by(job=key)
+            return set(connection.scalars(shown.union(kept)))
+
+    def put_artifacts(
+        self, job_id: str, attempt: int, files: Sequence[FileInfo], lost: Sequence[str] = ()
+    ) -> None:
+        """Show these artifacts and no others. `lost` says why some are left out."""
         with self._database.write() as connection:
             key = hold_attempt(connection, job_id, attempt)
-            before = _files(connection, key, "artifacts")
-            after = {file.name: file for file in [*before, *files]}.values()
-            connection.execute(
-                delete(job_files).where(job_files.c.job == key, job_files.c.kind == "artifacts")
-            )
-            put_files(connection, key, "artifacts", list(after))
-        return {file.sha256 for file in before} - {file.sha256 for file in after}
+            _show_artifacts(connection, key, files)
+            for why in lost[:_MAX_LOST_LISTED]:
+                record(connection, key, attempt, "failure", f"going on without an artifact: {why}")
+            if more := len(lost[_MAX_LOST_LISTED:]):
+                record(connection, key, attempt, "failure", f"and without {more:,} more")
 
     def trash(self) -> list[str]:
         with self._database.read() as connection:
@@ -62,10 +82,17 @@ class FileStore:
             connection.execute(delete(trash).where(trash.c.path == path))
 
 
-def _files(connection: Connection, key: int, kind: FileKind) -> list[FileInfo]:
-    rows = connection.execute(
-        select(job_files.c.name, job_files.c.size, job_files.c.sha256)
-        .where(job_files.c.job == key, job_files.c.kind == kind)
-        .order_by(job_files.c.name)
-    )
-    return [FileInfo(*row) for row in rows]
+def _show_artifacts(connection: Connection, key: int, files: Sequence[FileInfo]) -> None:
+    if set(files) != set(_files(connection, job_files, job=key, kind="artifacts")):
+        connection.execute(delete(job_files).filter_by(job=key, kind="artifacts"))
+        put_files(connection, key, "artifacts", files)
+
+
+def _insert(connection: Connection, table: Table, files: Sequence[FileInfo], **owner: Any) -> None:
+    if files:
+        connection.execute(insert(table), [structs.asdict(file) | owner for file in files])
+
+
+def _files(connection: Connection, table: Table, **owner: Any) -> list[FileInfo]:
+    query = select(table.c.name, table.c.size, table.c.sha256).filter_by(**owner)
+    return [FileInfo(*row) for row in connection.execute(query.order_by(table.c.name))]

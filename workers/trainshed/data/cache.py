@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from trainshed.device.node import host_id
 from trainshed_core.locks import locked
 
 _FORMAT = 5
@@ -40,18 +41,23 @@ def cached(cache_dir: Path, kind: str, key: object, fill: Callable[[Path], objec
         workshop = entry.with_suffix(".making")
         workshop.mkdir(parents=True, exist_ok=True)
         os.utime(workshop)
-        with locked(workshop):
+        with locked(workshop / "lock"):  # NFS keeps the lock of a folder to one machine.
             if not entry.exists():
-                _make(workshop / "partial", fill, entry)
+                _make(workshop, fill, entry)
     os.utime(entry)
     return entry
 
 
-def _make(partial: Path, fill: Callable[[Path], object], entry: Path) -> None:
+def _make(workshop: Path, fill: Callable[[Path], object], entry: Path) -> None:
+    """Where no lock reaches the other machines that share the cache, each makes its own."""
+    partial = workshop / f"partial-{host_id()}"
     shutil.rmtree(partial, ignore_errors=True)  # Left by a process that was killed.
     partial.mkdir()
     try:
         fill(partial)
         partial.rename(entry)
+    except OSError:
+        if not entry.exists():
+            raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -5,6 +5,7 @@ import faulthandler
 import gc
 import io
 import os
+import pdb
 import socket
 import sys
 import threading
@@ -14,7 +15,10 @@ from pathlib import Path
 
 from msgspec import msgpack, structs
 
+from trainshed.device.debugging import refuse_breakpoint
+from trainshed.device.packages import Packages
 from trainshed.training.attempt import run_attempt
+from trainshed_core.errors import JobError
 from trainshed_core.frames import frame, read_frame
 from trainshed_core.launch import Launch
 from trainshed_core.lifeline import die_with_parent
@@ -33,9 +37,15 @@ class SocketLink:
         self._sending = threading.Lock()
         self.launch = msgpack.decode(read_frame(self._incoming) or b"", type=Launch)
         self._commands = deque(self.launch.commands)
+        self._pid = os.getpid()
         threading.Thread(target=self._listen, name="commands", daemon=True).start()
 
     def send(self, message: Message) -> None:
+        if os.getpid() != self._pid:
+            raise JobError(
+                "a process that the job forked has returned into the training loop; "
+                "end it with sys.exit(), or use multiprocessing"
+            )
         data = frame(message)
         with self._sending:
             self._socket.sendall(data)
@@ -57,12 +67,9 @@ def _give_way() -> None:
 
 def run_child(lifeline: int, output: int, link_fd: int, listen_fd: int | None = None) -> None:
     die_with_parent(lifeline)
-    streams = []
-    for stream in (sys.stdout, sys.stderr):
-        assert isinstance(stream, io.TextIOWrapper)
+    streams = [sys.stdout, sys.stderr]
+    for stream in streams:
         os.dup2(output, stream.fileno())
-        stream.reconfigure(line_buffering=True, write_through=False)
-        streams.append(stream)
     os.close(output)
     os.set_inheritable(link_fd, False)
     faulthandler.enable()
@@ -75,8 +82,16 @@ def run_child(lifeline: int, output: int, link_fd: int, listen_fd: int | None = 
         spec = structs.replace(
             spec, rendezvous=structs.replace(spec.rendezvous, listen_fd=listen_fd)
         )
-    os.environ.update(link.launch.variables)
     os.chdir(spec.work_dir)
+    sys.argv = ["trainshed"]
+    pdb.set_trace = refuse_breakpoint  # As PYTHONBREAKPOINT does for `breakpoint()`.
+    os.environ.update(link.launch.variables)
+    if link.launch.packages:
+        Packages(Path(link.launch.packages)).activate()
+    unbuffered = bool(link.launch.variables.get("PYTHONUNBUFFERED"))
+    for stream in streams:
+        assert isinstance(stream, io.TextIOWrapper)
+        stream.reconfigure(line_buffering=True, write_through=unbuffered)
     run_attempt(spec, link)
 
     # What an ordinary exit would do for the job's code, such as flushing files left open.

@@ -9,6 +9,9 @@ import psutil
 
 from trainshed_core.errors import JobError
 
+HASH_SEED = "0"
+"""One for all ranks, attempts and jobs, so that a `set` of strings always has the same order."""
+
 _OURS = re.compile(r"TRAINSHED_|RAY_")
 _SECRET_NAME = re.compile(
     r"^PG[A-Z]+$|(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|KEY|APIKEY|DSN)(_|$)",
@@ -24,6 +27,21 @@ def harmless_variables() -> dict[str, str]:
         for name, value in os.environ.items()
         if not (_OURS.match(name) or _SECRET_NAME.search(name) or _URL_WITH_PASSWORD.search(value))
     }
+
+
+def default_variables(cpus: int) -> dict[str, str]:
+    """What a fork server starts with, and so a job that sets no variable of its own."""
+    return harmless_variables() | {
+        "OMP_NUM_THREADS": str(cpus),
+        "PYTHONBREAKPOINT": "trainshed.device.debugging.refuse_breakpoint",
+        "PYTHONHASHSEED": HASH_SEED,
+        "PYTHONIOENCODING": "utf-8:backslashreplace",
+    }
+
+
+def search_path(*parts: str | None) -> str:
+    """A value for PATH or PYTHONPATH, from the parts that are set."""
+    return os.pathsep.join(filter(None, parts))
 
 
 def read_secrets(names: Iterable[str]) -> dict[str, str]:

@@ -1,24 +1,21 @@
-"""The actor's side of the fork server and of a rank's process."""
+"""The actor's side of a rank's process."""
 
 import asyncio
+import math
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
-from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
 
 import psutil
 from msgspec import msgpack, structs
 
-from trainshed.device.environment import harmless_variables
 from trainshed.device.outbox import Outbox
 from trainshed.device.output import Output
+from trainshed.device.servers import ForkServer
 from trainshed_core.at import At
-from trainshed_core.errors import JobError
 from trainshed_core.events import LogBatch
 from trainshed_core.frames import frame, next_frame
 from trainshed_core.launch import Launch
@@ -28,68 +25,45 @@ STOPPED_SECONDS = 3
 """How long a process may lie stopped by a signal before it counts as frozen."""
 EXIT_SECONDS = 10
 """How long a process may take to exit once its work is done."""
+LAST_WRITES_SECONDS = 1
+"""A file that was modified this shortly before a process was killed may be half written."""
 _READ_BYTES = 2**16
 _MESSAGE = msgpack.Decoder(Message)
 
 
-class ForkServer:
-    def __init__(self, cpus: int, log: Path) -> None:
-        self._control, theirs = socket.socketpair()
-        lifeline, self._lifeline = os.pipe()
-        self._log = log
-        descriptors = (theirs.fileno(), lifeline)
-        variables = {"OMP_NUM_THREADS": str(cpus), "PYTHONIOENCODING": "utf-8:backslashreplace"}
-        with theirs, log.open("wb") as output:
-            self._process = subprocess.Popen(
-                [sys.executable, "-Pum", "trainshed.device.forkserver", *map(str, descriptors)],
-                pass_fds=descriptors,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=harmless_variables() | variables,
-            )
-        os.close(lifeline)
+@dataclass(frozen=True)
+class Interruption:
+    """What is known of the files that a process was writing when it was killed."""
 
-    async def ready(self) -> None:
-        self._answers, self._writer = await asyncio.open_connection(sock=self._control.dup())
-        answer = await self.answer()
-        said = self._log.read_text(errors="replace")[-4000:]
-        self._log.unlink()
-        if answer is None:
-            raise JobError(f"torch did not load on {socket.gethostname()}:\n{said}")
-
-    async def ended(self) -> None:
-        await asyncio.to_thread(self._process.wait)
-
-    def fork(self, descriptors: list[int]) -> None:
-        socket.send_fds(self._control, [b"."], descriptors)
-
-    async def answer(self) -> int | None:
-        """Its next number, or None if it has died."""
-        with suppress(ConnectionError, ValueError):
-            return int(await self._answers.readline())
-        return None
+    open_files: frozenset[str] = frozenset()
+    since: float = math.inf
+    """Where its open files are unknown: any file that was modified after this time."""
 
 
 class RankProcess:
     """A child of the fork server. Its outbox ends with exactly one outcome, whatever it does."""
 
-    def __init__(self, secrets: Collection[str]) -> None:
+    def __init__(self, server: ForkServer, output: Output) -> None:
         self.outbox = Outbox()
         self.pid: int | None = None
-        self._output = Output(secrets)
+        self.interruption: Interruption | None = None
+        """Set once a signal has ended it."""
+        self.lost_server = False
+        self._server = server
+        self._output = output
         self._lifeline: int | None = None
         self._at: At | None = None
         self._outcome: Outcome | None = None
         self._stopped_since: float | None = None
 
-    async def start(self, server: ForkServer, launch: Launch, listener: int | None) -> None:
+    async def start(self, launch: Launch, listener: int | None) -> None:
         lifeline, self._lifeline = os.pipe()
         output, their_output = os.pipe()
         link, their_link = socket.socketpair()
         theirs = [lifeline, their_output, their_link.detach()]
         theirs += [] if listener is None else [listener]
-        server.fork(theirs)
+        with suppress(ConnectionError):  # A dead server gives no pid, which is reported below.
+            self._server.fork(theirs)
         for descriptor in theirs:
             os.close(descriptor)
         messages, self._commands = await asyncio.open_connection(sock=link)
@@ -98,8 +72,8 @@ class RankProcess:
         self._pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
             lambda: asyncio.StreamReaderProtocol(printed), os.fdopen(output, "rb")
         )
-        self.pid = await server.answer()
-        self._supervisor = asyncio.create_task(self._supervise(server, messages, printed))
+        self.pid = await self._server.answer()
+        self._supervisor = asyncio.create_task(self._supervise(messages, printed))
 
     def command(self, command: Command) -> None:
         if not self._commands.is_closing():
@@ -107,6 +81,11 @@ class RankProcess:
 
     def kill(self) -> None:
         """End the process and all that it started."""
+        if self._lifeline is not None and self.pid:
+            self.interruption = Interruption(_stop_writing(self.pid))
+        self._cut_lifeline()
+
+    def _cut_lifeline(self) -> None:
         if self._lifeline is not None:
             os.close(self._lifeline)
             self._lifeline = None
@@ -116,6 +95,13 @@ class RankProcess:
 
     async def ended(self) -> None:
         await asyncio.shield(self._supervisor)
+
+    async def stack(self) -> str:
+        if self._lifeline is None or self.pid is None:
+            return ""
+        with suppress(ProcessLookupError):
+            return await self._server.stack_of(self.pid)
+        return ""
 
     def check_frozen(self) -> None:
         if self._lifeline is None or self.pid is None:
@@ -131,16 +117,21 @@ class RankProcess:
                 self.kill()
 
     async def _supervise(
-        self, server: ForkServer, messages: asyncio.StreamReader, printed: asyncio.StreamReader
+        self, messages: asyncio.StreamReader, printed: asyncio.StreamReader
     ) -> None:
         readers = [
             asyncio.create_task(self._read_messages(messages)),
             asyncio.create_task(self._read_output(printed)),
         ]
-        code = await server.answer()
-        self.kill()
+        code = await self._server.answer()
+        self.lost_server = code is None
+        if code is None:
+            self.kill()
+        elif code < 0 and self.interruption is None:
+            self.interruption = Interruption(since=time.time() - LAST_WRITES_SECONDS)
+        self._cut_lifeline()
         self.outbox.lift_limit()
-        # Only a process that left the session could still hold the other ends.
+        # Only a process that the fork server could not end still holds the other ends.
         for late in (await asyncio.wait(readers, timeout=2))[1]:
             late.cancel()
         self._commands.close()
@@ -168,16 +159,33 @@ class RankProcess:
 
     async def _read_output(self, stream: asyncio.StreamReader) -> None:
         count = 0
-        data = b"."
-        while data:
-            data = await stream.read(_READ_BYTES)
-            if lines := self._output.feed(data):
-                size = len(data) + 64 * len(lines)
+        data = None
+        while data != b"":
+            try:
+                async with asyncio.timeout(self._output.seconds_to_redraw()):
+                    data = await stream.read(_READ_BYTES)
+                lines = self._output.feed(data)
+            except TimeoutError:
+                lines = []
+            if lines := lines + self._output.redrawn():
+                size = sum(len(line) + 64 for line in lines)
                 self.outbox.put(LogBatch(count, time.time_ns() // 1_000_000, lines), size)
                 count += len(lines)
-            if 0 < len(data) < _READ_BYTES:  # Or each line would be a message and a row of its own.
+            if data and len(data) < _READ_BYTES:  # Or each line would be a message and a row.
                 await asyncio.sleep(0.005)
             await self.outbox.room()
+
+
+def _stop_writing(pid: int) -> frozenset[str]:
+    """Stop a rank and its descendants, and give the files that they have open for writing."""
+    paths: set[str] = set()
+    with suppress(psutil.Error, ProcessLookupError):
+        os.killpg(pid, signal.SIGSTOP)
+        rank = psutil.Process(pid)
+        for process in (rank, *rank.children(recursive=True)):
+            with suppress(psutil.Error):
+                paths.update(file.path for file in process.open_files() if file.mode != "r")
+    return frozenset(paths)
 
 
 def _death(code: int | None) -> str:

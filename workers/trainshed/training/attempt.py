@@ -1,6 +1,7 @@
 """One rank's attempt, from its spec to its outcome."""
 
 import math
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from trainshed.components.models import build_model, freeze
 from trainshed.components.optimizers import plan_optimizer
 from trainshed.data.base import Data
 from trainshed.data.load import load_data
+from trainshed.forks import exit_if_forked
 from trainshed.listener import Listener
 from trainshed.listeners.build import build_listeners
 from trainshed.listeners.watcher import Watcher
@@ -46,7 +48,8 @@ from trainshed_core.protocol import AttemptSpec, Finished, Link, Outcome, Suspen
 def run_attempt(spec: AttemptSpec, link: Link) -> None:
     """Run this rank's part of the job in this process. The last message sent is an `Outcome`."""
     reporter = Reporter(link)
-    writer = Writer(reporter)
+    writer = Writer(reporter, spec)
+    pid = os.getpid()
     attempt: _Attempt | None = None
     try:
         attempt = _Attempt(spec, reporter, writer)
@@ -54,6 +57,7 @@ def run_attempt(spec: AttemptSpec, link: Link) -> None:
         writer.wait()
         reporter.close()
     except BaseException as error:  # Job code may call sys.exit, too.
+        exit_if_forked(pid, error)
         at = attempt.run.at if attempt and attempt.run else None
         outcome = failure(error, at, has_worked=attempt is not None and attempt.has_worked())
         for finish in (writer.wait, reporter.close):
@@ -90,6 +94,7 @@ class _Attempt:
         # Each factory draws what it would in a script that seeds the generators and then calls it.
         seed_all(config.seed, group.device)
         data = load_data(config, self._origin.fitted, Path(spec.cache_dir))
+        self._writer.record_inputs()
         seed_all(config.seed, group.device)
         listeners = build_listeners(config)
         seed_all(config.seed, group.device)

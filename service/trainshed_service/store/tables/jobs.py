@@ -117,6 +117,17 @@ checkpoints = Table(
     Column("time", BigInteger, nullable=False),
 )
 
+# The artifacts as they were at each kept checkpoint. `job_files` has those that the job shows.
+checkpoint_artifacts = Table(
+    "checkpoint_artifacts",
+    metadata,
+    job_column(),
+    Column("iteration", BigInteger, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+    Column("sha256", Text, nullable=False),
+)
+
 job_files = Table(
     "job_files",
     metadata,

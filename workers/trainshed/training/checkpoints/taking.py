@@ -108,7 +108,7 @@ class Checkpointer:
             best=is_best,
             metrics=dict(position.metrics) if position.validated == position.iteration else {},
         )
-        self._writer.start(part, files)
+        self._writer.start(part, files, barrier=lambda: run.sync.group.sum([0]))
         self._number += 1
         self._snapshot_seconds = monotonic() - started
         return True

@@ -1,9 +1,9 @@
 """Writes and hashes checkpoints while training goes on."""
 
 import errno
-import hashlib
 import os
 import shutil
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from time import perf_counter
@@ -12,9 +12,12 @@ import msgspec
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from trainshed.device.artifacts import ArtifactFolder, Copies, sha256_of
+from trainshed.device.backlog import Backlog
+from trainshed.training.checkpoints.inputs import InputRecord
 from trainshed.training.packing import Tensors
 from trainshed.training.reporter import Reporter
-from trainshed_core.protocol import CheckpointPart, FileInfo
+from trainshed_core.protocol import AttemptSpec, CheckpointPart, FileInfo
 
 Files = dict[str, tuple[Tensors, dict[str, str] | None]]
 """Tensors and metadata, by file name."""
@@ -23,17 +26,33 @@ Files = dict[str, tuple[Tensors, dict[str, str] | None]]
 class Writer:
     """Holds one checkpoint at a time, which bounds the memory that the copies take."""
 
-    def __init__(self, reporter: Reporter) -> None:
+    def __init__(self, reporter: Reporter, spec: AttemptSpec) -> None:
         self._reporter = reporter
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
-        self._written: list[Path] = []
+        self._backlog = Backlog(spec)
+        self._artifacts = ArtifactFolder(spec.artifact_dir, spec.work_dir)
+        self._inputs = InputRecord(spec)
+        nodes = spec.nodes or [0] * spec.world_size
+        self._is_first_of_node = nodes.index(nodes[spec.rank]) == spec.rank
         self.seconds = 0.0
         """How long the last one took."""
 
-    def start(self, part: CheckpointPart, files: Files) -> None:
-        """Write the files, then send the events that came before them, then `part`."""
-        self._writing = self._thread.submit(self._write, part, files)
+    def record_inputs(self) -> None:
+        """Call it once the data is loaded. Raises JobError where a resume finds other inputs."""
+        if self._is_first_of_node:
+            self._inputs.begin()
+
+    def start(self, part: CheckpointPart, files: Files, barrier: Callable[[], object]) -> None:
+        """Write the files, then send the events that came before them, then `part`.
+
+        Every rank calls it at once. The artifacts are copied here, while no job code runs.
+        """
+        self._artifacts.flush_open_files()
+        barrier()
+        copies = self._artifacts.copy() if self._is_first_of_node else None
+        barrier()
+        self._writing = self._thread.submit(self._write, part, files, copies)
 
     def wait(self) -> None:
         """Raises what the write raised."""
@@ -46,26 +65,30 @@ class Writer:
             self.wait()
 
     def behind(self) -> bool:
-        """Whether the last checkpoint is still being written, or lies uncollected."""
+        """Whether a checkpoint is still being written or stored."""
         self.check()
-        return self._writing is not None or any(path.exists() for path in self._written)
+        return self._writing is not None or len(self._backlog) > 0
 
-    def _write(self, part: CheckpointPart, files: Files) -> None:
-        started = perf_counter()
+    def _write(self, part: CheckpointPart, files: Files, copies: Copies | None) -> None:
         folder = Path(part.folder)
-        folder.mkdir(parents=True, exist_ok=True)
+        self._backlog.add(folder)
         try:
-            infos = [_save(folder / name, *content) for name, content in files.items()]
+            paths = self._inputs.save(folder)
+            started = perf_counter()
+            for name, (tensors, metadata) in files.items():
+                paths.append(folder / name)
+                _save(paths[-1], tensors, metadata)
+            infos = [FileInfo(path.name, path.stat().st_size, sha256_of(path)) for path in paths]
+            artifacts = self._artifacts.describe(copies) if copies else None
         except OSError:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        self._written = [folder / name for name in files]
         self.seconds = perf_counter() - started
         self._reporter.flush()
-        self._reporter.link.send(msgspec.structs.replace(part, files=infos))
+        self._reporter.link.send(msgspec.structs.replace(part, files=infos, artifacts=artifacts))
 
 
-def _save(path: Path, tensors: Tensors, metadata: dict[str, str] | None) -> FileInfo:
+def _save(path: Path, tensors: Tensors, metadata: dict[str, str] | None) -> None:
     try:
         save_file(tensors, path, metadata)
     except SafetensorError as error:
@@ -74,6 +97,3 @@ def _save(path: Path, tensors: Tensors, metadata: dict[str, str] | None) -> File
             if f"(os error {code})" in str(error):
                 raise OSError(code, os.strerror(code), str(path)) from error
         raise
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return FileInfo(path.name, path.stat().st_size, digest)

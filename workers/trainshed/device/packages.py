@@ -1,0 +1,168 @@
+"""Installs a job's `environment.pip` over the node's own packages, once for each node and list.
+
+Each list gets an empty virtual environment in the node's cache, which sees the node's packages.
+pip therefore installs only what is missing there, and never removes anything of the node's.
+"""
+
+import asyncio
+import hashlib
+import os
+import re
+import shutil
+import site
+import socket
+import subprocess
+import sys
+import sysconfig
+import venv
+from collections.abc import Mapping, Sequence
+from importlib.metadata import distributions
+from importlib.util import find_spec
+from pathlib import Path
+
+from trainshed.data.cache import fingerprint
+from trainshed.data.files import locate
+from trainshed.device.environment import search_path
+from trainshed_core.errors import JobError
+from trainshed_core.lifeline import die_with_parent
+from trainshed_core.locks import locked
+
+INSTALL_SECONDS = 1800
+_KEPT = ("torch", "trainshed")
+"""The node's torch is built for its GPUs, and all ranks of a job must have the same two."""
+
+
+class Packages:
+    """The packages that were installed for one list."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.site = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+
+    @property
+    def installed(self) -> bool:
+        return (self.folder / "installed").exists()
+
+    @property
+    def names(self) -> set[str]:
+        """Of their top-level modules and their distributions."""
+        entries = (entry.name for entry in self.site.iterdir() if entry.name != "__pycache__")
+        return {re.split(r"[-.]", entry)[0] for entry in entries}
+
+    def activate(self) -> None:
+        """Put them before the node's packages, in this process and those that it starts."""
+        if str(self.site) not in sys.path:
+            own = [sys.path.index(path) for path in _node_folders() if path in sys.path]
+            sys.path.insert(min(own, default=len(sys.path)), str(self.site))
+        site.addsitedir(str(self.site))  # Which runs their .pth files.
+        os.environ["PYTHONPATH"] = search_path(os.environ.get("PYTHONPATH"), str(self.site))
+        os.environ["PATH"] = search_path(str(self.folder / "bin"), os.environ.get("PATH"))
+
+
+async def install(pip: Sequence[str] | str, cache: Path, variables: Mapping[str, str]) -> Packages:
+    """`pip` is the config's value, with local paths for uploads. pip runs with `variables`."""
+    if isinstance(pip, str):
+        pip = str((await asyncio.to_thread(locate, pip, "environment.pip", cache)).path)
+    lines = [pip] if isinstance(pip, str) else list(pip)
+    files = lines if isinstance(pip, str) else [line for line in lines if _is_requirements(line)]
+    key = await asyncio.to_thread(_key, lines, files, variables)
+    packages = Packages(cache / f"packages-{key}")
+    if not packages.installed:
+        arguments = [f"-r{line}" if line in files else line for line in lines]
+        await _run_installer(packages.folder, arguments, variables)
+    os.utime(packages.folder)
+    return packages
+
+
+def _is_requirements(line: str) -> bool:
+    return line.startswith("/") and line.endswith(".txt")
+
+
+def _node_folders() -> list[str]:
+    user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    return [folder for folder in user + site.getsitepackages() if Path(folder).is_dir()]
+
+
+def _key(lines: list[str], files: list[str], variables: Mapping[str, str]) -> str:
+    """Changes with the list, the files that it names, pip's settings and the node's packages."""
+
+    def identity(line: str) -> object:
+        if line in files:
+            try:
+                return Path(line).read_bytes()
+            except OSError as error:
+                raise JobError(f"environment.pip: cannot read {line}: {error.strerror}") from None
+        return fingerprint(Path(line)) if line.startswith("/") and Path(line).exists() else line
+
+    settings = sorted(item for item in variables.items() if item[0].startswith("PIP_"))
+    node = [(folder, Path(folder).stat().st_mtime_ns) for folder in _node_folders()]
+    described = ascii([[*map(identity, lines)], settings, node, sys.version, socket.gethostname()])
+    return hashlib.sha256(described.encode()).hexdigest()[:32]
+
+
+async def _run_installer(folder: Path, lines: list[str], variables: Mapping[str, str]) -> None:
+    """In a process of its own, so that pip and all that it starts end with this call."""
+    theirs, lifeline = os.pipe()
+    where = f"environment.pip: the packages could not be installed on {socket.gethostname()}"
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-Pm", __name__, str(theirs), str(folder), *lines),
+            pass_fds=[theirs],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=variables,
+        )
+        said, _ = await asyncio.wait_for(process.communicate(), INSTALL_SECONDS)
+    except TimeoutError:
+        raise JobError(f"{where} within {INSTALL_SECONDS} s; check its way to the index") from None
+    finally:
+        os.close(lifeline)
+        os.close(theirs)
+    if process.returncode:
+        raise JobError("\n".join([where, *said.decode(errors="replace").splitlines()[-25:]]))
+
+
+def _build(packages: Packages, lines: list[str]) -> None:
+    """Exits with a message where it fails."""
+    folder = packages.folder
+    shutil.rmtree(folder, ignore_errors=True)  # Left by an installer that was killed.
+    venv.create(folder, symlinks=True, with_pip=find_spec("pip") is None)
+    additions = (f"import site; site.addsitedir({path!a})\n" for path in _node_folders())
+    (packages.site / "_trainshed_node.pth").write_text("".join(additions))
+    kept = [f"{name}=={d.version}" for name in _KEPT for d in [*distributions(name=name)][:1]]
+    (folder / "kept.txt").write_text("\n".join(kept))
+    # Paths may hold spaces, so they are arguments. Only a file can hold pip's per-line options.
+    paths = [line for line in lines if line.startswith(("/", "-r/"))]
+    listed = [line for line in lines if line not in paths]
+    (folder / "listed.txt").write_text("\n".join(listed), encoding="utf-8-sig")
+    command = ["bin/python", "-Pm", "pip", "install", "-c", "kept.txt", "-r", "listed.txt", *paths]
+    options = ["--no-input", "--no-user", "--disable-pip-version-check", "--progress-bar=off"]
+    # Compiling every module takes longer than importing the few that a job uses.
+    options.append("--no-compile")
+    done = subprocess.run([*command, *options], cwd=folder, stdout=subprocess.PIPE)
+    replaced = packages.names.intersection(_KEPT)
+    if not (done.returncode or replaced):
+        (folder / "installed").touch()
+        return
+    shutil.rmtree(folder, ignore_errors=True)
+    said = done.stdout.decode(errors="replace").partition("The conflict is caused by:")[2]
+    cause = said.partition("To fix this")[0].rstrip()
+    if replaced or "(constraint)" in cause:
+        cause += f"\nThe node has {' and '.join(kept)}, which a job cannot replace."
+    sys.exit(cause.strip() or 1)
+
+
+def _main(lifeline: int, folder: Path, lines: list[str]) -> None:
+    die_with_parent(lifeline)
+    packages = Packages(folder)
+    workshop = folder.with_suffix(".making")
+    workshop.mkdir(exist_ok=True)
+    os.utime(workshop)
+    with locked(workshop / "lock"):
+        if not packages.installed:
+            _build(packages, lines)
+
+
+if __name__ == "__main__":
+    _main(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
