@@ -123,8 +123,6 @@ class Finished(Struct, tag=True, frozen=True):
     """The job is complete. Its events and its last checkpoint were sent before this."""
 
     reason: str
-    prefer_best: bool = False
-    """Whether early stopping ended it, so that its model is the best checkpoint."""
 
 
 class Suspended(Struct, tag=True, frozen=True):

@@ -3,9 +3,10 @@ import torch
 from torch import nn
 
 from tests.support.components import UNKNOWN, job, python, randn
-from trainshed.components.models import build_model, freeze
+from trainshed.components.models import build_model
 from trainshed.components.networks import Cnn, Mlp
 from trainshed.data.base import DataInfo
+from trainshed.training.modes import prepare_for_training
 from trainshed_core.errors import JobError
 
 IMAGES = DataInfo((1, 12, 12), 3, ("a", "b", "c"))
@@ -97,8 +98,8 @@ def test_frozen_norms_stay_in_eval_mode_and_the_rest_trains():
         nn.Linear(2, 2), nn.BatchNorm1d(2), nn.BatchNorm1d(2, affine=False), nn.Dropout()
     )
     head = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2, affine=False))
-    model = nn.ModuleDict({"body": body, "head": head}).eval()
-    freeze(model, job(trainable=["head.*"]))()
+    model = nn.ModuleDict({"body": body, "head": head})
+    prepare_for_training(model, job(trainable=["head.*"]))
     trained = [name for name, p in model.named_parameters() if p.requires_grad]
     assert trained == ["head.0.weight", "head.0.bias"]
     assert [each.training for each in (*body, *head)] == [True, False, False, True, True, True]
@@ -107,10 +108,10 @@ def test_frozen_norms_stay_in_eval_mode_and_the_rest_trains():
 def test_a_tied_weight_is_trained_by_its_second_name():
     model = nn.Sequential(nn.Embedding(2, 2), nn.Linear(2, 2))
     model[1].weight = model[0].weight
-    freeze(model, job(trainable=["1.weight"]))
+    prepare_for_training(model, job(trainable=["1.weight"]))
     assert [p.requires_grad for p in model.parameters()] == [True, False]
 
 
 def test_a_misspelt_trainable_glob_is_refused():
     with pytest.raises(JobError, match=r'trainable: "layer\.1\.\*" .* mean "layers\.1\.\*"'):
-        freeze(Mlp(2, 2), job(trainable=["layer.1.*"]))
+        prepare_for_training(Mlp(2, 2), job(trainable=["layer.1.*"]))

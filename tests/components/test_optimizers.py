@@ -6,16 +6,17 @@ from torch import nn
 
 from tests.support.components import job, python, randn
 from trainshed.components.networks import Mlp
-from trainshed.components.optimizers import plan_optimizer
+from trainshed.components.optimizers import plan_optimizers
 from trainshed_core.errors import JobError
 
 TORCH = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__}
 
 
 def create(optimizer, model):
-    plan = plan_optimizer(job(optimizer=optimizer), model, 10)
-    groups = [{"params": list(map(model.get_parameter, group.names))} for group in plan.groups]
-    return plan, plan.create(groups)
+    parameters = dict(model.named_parameters())
+    [plan] = plan_optimizers(job(optimizer=optimizer), parameters, 10).values()
+    tensors = [{name: parameters[name] for name in group.names} for group in plan.groups]
+    return plan, plan.create(tensors, list(plan.groups), True)
 
 
 def assert_same_steps(model, optimizer, make_reference, loss_of):
@@ -46,7 +47,7 @@ def test_an_optimizer_steps_as_torchs_does(kind, arguments):
     torch.manual_seed(0)
     model = Mlp(3, 2, [4], "tanh")
     plan, optimizer = create({"type": kind, **arguments}, model)
-    assert plan.elementwise
+    assert plan.built_in
     assert_same_steps(
         model,
         optimizer,
@@ -66,17 +67,6 @@ def test_momentum_copes_with_a_parameter_that_is_first_used_late():
     )
 
 
-def test_sparse_gradients_are_not_given_to_a_fused_kernel():
-    model = nn.Embedding(5, 2, sparse=True)
-    _, optimizer = create({"type": "sgd", "learning_rate": 0.1}, model)
-    assert_same_steps(
-        model,
-        optimizer,
-        lambda parameters: torch.optim.SGD(parameters, lr=0.1),
-        lambda model, step: model(torch.tensor([step])).square().sum(),
-    )
-
-
 def test_the_default_is_fused_adam():
     plan, optimizer = create(None, nn.Linear(2, 2))
     assert type(optimizer) is torch.optim.Adam
@@ -86,9 +76,8 @@ def test_the_default_is_fused_adam():
     ]
 
 
-def test_groups_split_by_rate_and_by_decay_and_leave_out_what_is_frozen():
-    model = Mlp(2, 2, [2, 2])
-    model.layers[1].requires_grad_(False)
+def test_groups_split_by_rate_and_by_decay():
+    model = Mlp(2, 2, [2])
     rate = {"type": "fixed_per_var", "default": 1, "values": {"layers.0.*": 2}}
     decay = {"type": "fixed_per_var", "default": 0.5, "values": {"*.bias": 0}}
     plan, optimizer = create({"type": "sgd", "learning_rate": rate, "weight_decay": decay}, model)
@@ -96,8 +85,8 @@ def test_groups_split_by_rate_and_by_decay_and_leave_out_what_is_frozen():
         (group.names, group.series, made["lr"], made["weight_decay"])
         for group, made in zip(plan.groups, optimizer.param_groups, strict=True)
     ] == [
-        (("layers.2.weight",), "learning_rate", 1, 0.5),
-        (("layers.2.bias",), "learning_rate", 1, 0),
+        (("layers.1.weight",), "learning_rate", 1, 0.5),
+        (("layers.1.bias",), "learning_rate", 1, 0),
         (("layers.0.weight",), "learning_rate/layers.0.*", 2, 0.5),
         (("layers.0.bias",), "learning_rate/layers.0.*", 2, 0),
     ]
@@ -109,15 +98,7 @@ def test_a_python_optimizer_keeps_its_rate_unless_the_config_gives_one(keys, rat
     plan, optimizer = create(config | {"clip_norm": 2}, nn.Linear(2, 2))
     assert optimizer.param_groups[0]["lr"] == rate
     assert (plan.groups[0].learning_rate is None) == (not keys)
-    assert (plan.elementwise, plan.clip_norm) == (False, 2)
-
-
-def test_a_factory_that_regroups_cannot_be_scheduled():
-    def regroup(groups):
-        return torch.optim.SGD([{"params": [each]} for each in groups[0]["params"]])
-
-    with pytest.raises(JobError, match="was given 1 parameter groups and made 2"):
-        create(python(regroup, learning_rate=0.1), nn.Linear(2, 2))
+    assert (plan.built_in, plan.clip_norm) == (False, 2)
 
 
 def test_a_factory_must_return_an_optimizer():

@@ -16,11 +16,12 @@ from torch.nn import functional
 from torch.utils.data import IterableDataset, TensorDataset
 
 from trainshed import Listener, Operation
+from trainshed.components.networks import Mlp
 from trainshed.training import kernels
-from trainshed.training.sync import distributed, sharded
+from trainshed.training.reducers import all_reduce, choose, fsdp
 
 FEATURES, CLASSES, TOKENS = 12, 3, 11
-HOOKS = [name for name in vars(Listener) if name.startswith("on_")]
+HOOKS = [name for name in vars(Listener) if name.startswith("on_") and name != "on_exception"]
 
 
 def python(name, **args):
@@ -96,6 +97,10 @@ def mlp(width=96, dropout=0.0, norm=False, inputs=FEATURES, outputs=CLASSES):
         nn.Tanh(),
         nn.Linear(width, outputs),
     )
+
+
+def built_in_mlp():
+    return Mlp(FEATURES, CLASSES, [96, 96], "tanh")
 
 
 def unseeded():
@@ -321,31 +326,67 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+class Mourns(Listener):
+    def on_exception(self, run, at, error):
+        run.log(type(error).__name__, 1)
+        raise ValueError("one more")
+
+
 class Unstorable(Listener):
     def state_dict(self):
         return {"thing": object()}
 
 
-class Strategy(Listener):
-    """Says how the ranks were synced, and how many weights this one's optimizer holds."""
+def with_reducers_noted(folder, also=None):
+    """Each rank writes which reducer it chose, and how many weights its optimizer is given."""
+    chosen = choose.Reducers.choose
 
-    def on_train_end(self, run, at):
-        held = (p for group in run.optimizer.param_groups for p in group["params"])
+    def note(reducers, parameters, **options):
+        reducer = chosen(reducers, parameters, **options)
+        held = [part for name in parameters if (part := reducer.optimized(name)) is not None]
         count = sum((p.to_local() if hasattr(p, "to_local") else p).numel() for p in held)
-        run.log(type(run.sync).__name__, count)
+        Path(folder, f"reducer-{reducers.collectives.rank}").write_text(
+            json.dumps([type(reducer).__name__, count])
+        )
+        return reducer
+
+    choose.Reducers.choose = note
+    if also:
+        also()
+
+
+def noted_reducers(folder):
+    return [tuple(json.loads(file.read_text())) for file in sorted(folder.glob("reducer-*"))]
+
+
+def with_graphs_noted(file):
+    """Each update writes down whether a graph has been recorded."""
+    from torch._inductor.cudagraph_trees import get_manager
+
+    from trainshed.listeners.timing import Timing
+
+    def note(*_):
+        manager = get_manager(0, create_if_none_exists=False)
+        file.write_text(str(bool(manager and manager.roots)))
+
+    Timing.on_batch_end = note
 
 
 def without_fast_paths():
     os.environ["TRAINSHED_FAST_PATHS"] = "0"
 
 
+def as_before_torch_2_13():
+    del fsdp.FSDPModule.set_reduce_scatter_unused_params
+
+
 def with_small_units():
-    sharded.MIN_UNIT = 1000
+    fsdp.MIN_UNIT = 1000
 
 
 def with_small_buckets():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    distributed.BUCKET_BYTES = 32
+    all_reduce.BUCKET_BYTES = 32
 
 
 def with_small_files():

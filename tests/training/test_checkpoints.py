@@ -16,6 +16,10 @@ def iterations(result):
     return [saved.iteration for saved in result.finished().checkpoints]
 
 
+def optimizer_state(folder):
+    return Checkpoint(folder).state["shared"]["optimizers"]["optimizer"]["state"]
+
+
 def unvalidated(**more):
     return job(data=python("classes", validation=0), **more)
 
@@ -60,7 +64,6 @@ def test_each_improvement_is_kept_and_flagged(run, settings, metric, pick):
     records = [i for i in range(8) if values.index(pick(values[: i + 1])) == i]
     assert 1 < len(records) < 8
     assert [saved.iteration for saved in result.checkpoints if saved.parts[0].best] == records
-    assert not result.outcomes[0].prefer_best
 
 
 def test_the_events_before_a_checkpoint_are_sent_before_it(run):
@@ -78,11 +81,11 @@ def test_every_strategy_writes_the_same_files_and_a_plain_tied_model_loads_them(
     adam = {"type": "adam", "learning_rate": 0.01, "eps": 1e-4}
     config = job(python("Tagger", tied=True), python("tokens"), optimizer=adam, iterations=2)
     one, *others = (run(config, way).finished() for way in ("one", "three", "fsdp"))
-    expected = Checkpoint(one.checkpoints[-1].folder).state["optimizer"]["state"]
+    expected = optimizer_state(one.checkpoints[-1].folder)
     assert expected["table.weight"]["exp_avg"].shape == (11, 96)
     for result in others:
         folder = result.checkpoints[-1].folder
-        torch.testing.assert_close(Checkpoint(folder).state["optimizer"]["state"], expected)
+        torch.testing.assert_close(optimizer_state(folder), expected)
         model = training_code.Tagger(tied=True)
         load_model(model, folder / MODEL_FILE, strict=True)
         torch.testing.assert_close(model.head.weight, one.weights["table.weight"])

@@ -26,8 +26,12 @@ def test_a_compiled_model_matches_plain_pytorch(run):
         (10_000, {}, "cuda", False),
         (8, {"micro_batch_size": 4}, "cuda", False),
         (8, {"sharding": "fsdp"}, "cuda", False),
+        (8, {"model": python("mlp")}, "cuda", False),
+        (8, {"listeners": [python("Counting")]}, "cuda", False),
     ],
 )
-def test_graphs_are_for_small_models_with_one_pass_an_update(width, keys, device, expected):
+def test_graphs_are_for_small_built_in_models_with_one_pass_an_update(
+    width, keys, device, expected
+):
     model = torch.nn.Linear(width, width, device="meta")
     assert suits_graphs(model, components.job(**keys), torch.device(device)) == expected

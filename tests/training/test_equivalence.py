@@ -234,19 +234,45 @@ def test_lazy_layers_are_sized_from_the_data(run):
     assert run(job(python("lazy")), "shared").finished().weights["0.weight"].shape == (8, 12)
 
 
+BUILT_IN = {"type": "mlp", "hidden": [96, 96], "activation": "tanh"}
+
+
 @pytest.mark.parametrize(
-    ("way", "changes", "strategy", "split"),
+    ("changes", "reducer", "split"),
     [
-        ("shared", {}, "SharedMemorySync", True),
-        ("shared", {"optimizer": python("whole_tensor_optimizer")}, "SharedMemorySync", False),
-        ("shared", {"model": python("MixedTypes")}, "DistributedSync", False),
-        ("nodes", {}, "DistributedSync", False),
-        ("fsdp", {}, "ShardedSync", True),
+        ({}, "SharedMemoryReducer", True),
+        ({"optimizer": python("whole_tensor_optimizer")}, "SharedMemoryReducer", False),
+        ({"model": python("mlp")}, "SharedMemoryReducer", False),
+        ({"listeners": [python("Counting")]}, "SharedMemoryReducer", False),
+        ({"model": python("MixedTypes")}, "AllReduce", False),
+        ({"sharding": "fsdp"}, "FsdpReducer", True),
     ],
 )
-def test_the_strategy_follows_from_the_job(run, way, changes, strategy, split):
-    result = run(job(listeners=[python("Strategy")], iterations=1) | changes, way).finished()
+def test_the_reducer_follows_from_the_job(run, tmp_path, changes, reducer, split):
+    prepare = partial(training_code.with_reducers_noted, tmp_path)
+    result = run(job(BUILT_IN, iterations=1) | changes, "shared", prepare=prepare).finished()
     weights = sum(tensor.numel() for tensor in result.weights.values())
-    held = result.values(strategy)
-    assert len(held) == 2
-    assert (sum(held) == weights and min(held) > weights / 3) if split else held == [weights] * 2
+    kinds, held = zip(*training_code.noted_reducers(tmp_path), strict=True)
+    assert kinds == (reducer, reducer)
+    assert (sum(held) == weights and min(held) > weights / 3) if split else held == (weights,) * 2
+
+
+@pytest.mark.parametrize(("way", "clip_norm"), [("shared", None), ("three", 0.5)])
+def test_slices_of_a_built_in_model_are_updated_as_the_whole_is(run, way, clip_norm):
+    weights = [0.2, 1.0, 5.0]
+    config = job(
+        BUILT_IN,
+        loss={"type": "cross_entropy", "class_weights": weights},
+        optimizer=ADAMW | {"clip_norm": clip_norm},
+        checkpoints={"every_iterations": 3},
+    )
+    plain = train_plainly(
+        config | {"model": python("built_in_mlp")},
+        partial(cross_entropy, weight=torch.tensor(weights)),
+        adamw,
+        before_step=lambda m, *_: clip_norm and nn.utils.clip_grad_norm_(m.parameters(), clip_norm),
+    )
+    result = run(config, way)
+    assert_matches(result, plain)
+    resumed = run(config, way, resume_from=result.checkpoints[0]).finished()
+    torch.testing.assert_close(resumed.weights, result.weights, atol=0, rtol=0)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -122,10 +123,10 @@ def test_without_the_check_a_diverged_job_runs_to_its_end(run):
     assert not result.checkpoints[-1].parts[0].best
 
 
-def test_a_full_disk_is_a_clear_failure_and_little_shared_memory_is_none(run):
-    config = job(listeners=[python("Strategy")], iterations=2)
-    result = run(config, "shared", prepare=training_code.with_small_files)
-    assert len(result.values("DistributedSync")) == 2
+def test_a_full_disk_is_a_clear_failure_and_little_shared_memory_is_none(run, tmp_path):
+    prepare = partial(training_code.with_reducers_noted, tmp_path, training_code.with_small_files)
+    result = run(job(iterations=2), "shared", prepare=prepare)
+    assert [kind for kind, _ in training_code.noted_reducers(tmp_path)] == ["AllReduce"] * 2
     assert "disk is full" in result.failure.message
     assert not result.failure.retry
     assert not list(result.folder.glob("work/checkpoint-*/*"))

@@ -8,6 +8,7 @@ from torch.nn import functional
 from torchmetrics.functional import auroc, f1_score
 
 from tests.support import training_code
+from tests.support.awkward_code import edits
 from tests.support.plain_training import train_plainly
 from tests.support.training_code import job, python
 from trainshed_core.protocol import Finished, Progress
@@ -138,3 +139,22 @@ def test_a_scale_applies_to_a_rate_that_the_optimizers_factory_chose(run):
     )
     config = job(optimizer=python("whole_tensor_optimizer"), listeners=[halve], iterations=4)
     assert run(config).finished().values("learning_rate") == [0.01, 0.01, 0.005, 0.005]
+
+
+def test_a_listeners_time_counts_as_its_ranks_own(run):
+    """Rank 1's listener moves that rank's clock on by 1,000 seconds in each update."""
+    skip = (
+        "from trainshed.training import loop\n"
+        "loop.perf_counter = lambda before=loop.perf_counter: before() + 1000 * at.rank"
+    )
+    result = run(job(listeners=[edits("on_batch_end", skip)], epochs=1), "shared").finished()
+    compute = [e for e in result.events("time/compute") if e.at.rank == 1]
+    assert sum(e.value * e.weight for e in compute) == pytest.approx(4000, abs=300)
+    assert min(result.values("samples_per_second")) < 0.1
+
+
+def test_a_listener_hears_of_an_exception_and_cannot_replace_it(run):
+    listeners = [python("Mourns"), edits("on_batch_end", "1 / (at.iteration - 2)")]
+    result = run(job(listeners=listeners))
+    assert result.failure.message == "ZeroDivisionError: division by zero"
+    assert [event.at.iteration for event in result.events("ZeroDivisionError")] == [2]

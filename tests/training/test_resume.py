@@ -57,7 +57,6 @@ def assert_continues(unbroken, first, checkpoint, second):
 def test_resume_mid_epoch_and_at_an_epochs_end(run, way, iterations):
     unbroken = run(eventful(), way).finished()
     assert [saved.iteration for saved in unbroken.checkpoints] == list(range(9))
-    assert unbroken.outcomes[0].prefer_best
     assert "early stopping" in unbroken.outcomes[0].reason
     for checkpoint in map(unbroken.checkpoints.__getitem__, iterations):
         resumed = run(eventful(), way, resume_from=checkpoint)

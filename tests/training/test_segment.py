@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trainshed.training.sync.segment import WRITE_BYTES, publish
+from trainshed.training.segment import WRITE_BYTES, publish
 
 LONG = 2 * WRITE_BYTES // 4 + 3
 

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, SupportsFloat
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, SupportsFloat, TypeAlias
 
 from trainshed_core.at import At, Operation
 
 if TYPE_CHECKING:
+    import torch
+
+    from trainshed.data.base import Batch
     from trainshed_core.config import JobConfig
+
+Loss: TypeAlias = "torch.Tensor | Callable[[], torch.Tensor]"
+"""A mean loss, or a closure that computes it."""
+
+DIVERGENCE_REMEDY = (
+    "Lower the learning rate, set optimizer.clip_norm, or look for bad values in the data"
+)
 
 
 class Weighted(NamedTuple):
@@ -30,34 +41,39 @@ class UpdateTime(NamedTuple):
 
 
 class Run(Protocol):
-    """One rank's view of the running job. Torch objects are `Any`, to keep torch out of here."""
+    """One rank's view of the running job."""
 
     job_id: str
     attempt: int
     config: JobConfig
     rank: int
     world_size: int
-    device: Any
-    """This rank's `torch.device`."""
-    model: Any
-    """The job's own `nn.Module`, never a wrapper."""
+    device: torch.device
+    model: torch.nn.Module
+    """The job's own module, never a wrapper."""
     total_iterations: int | None
     """How many updates the job will make unless it is stopped; None where that is unknown."""
     artifact_dir: Path
     """Files written here can be downloaded. Ranks on one node share the folder."""
-    optimizer: Any
-    """The torch optimizer; None unless training. It may hold just this rank's slice of weights."""
-    batches: Sequence[Any]
+    optimizers: Mapping[str, torch.optim.Optimizer]
+    """By their names in the config; empty unless training."""
+    batches: Sequence[Batch]
     """In batch hooks, this rank's micro-batches, each with `args`, `kwargs`, `target`, `rows`."""
     output: Any
     """In batch hooks after the forward pass, the model's output for `batch`."""
     local_losses: Mapping[str, Weighted]
     """This rank's `loss` and named terms in its last batch; empty if it had no rows."""
     update_time: UpdateTime
-    """Of the last update."""
+    """Of the last update, with the listeners' time. In `on_batch_end`, of this one so far."""
+    averaged_weights: Callable[[], AbstractContextManager[None]]
+    """Inside `with run.averaged_weights():`, the model has the weights of the config's `ema`."""
 
     @property
-    def batch(self) -> Any:
+    def optimizer(self) -> torch.optim.Optimizer | None:
+        """The first of `optimizers`."""
+
+    @property
+    def batch(self) -> Batch | None:
         """The last of `batches`: the only one without micro-batches, None without rows."""
 
     @property
@@ -86,13 +102,27 @@ class Run(Protocol):
         Where several ranks log a name at one iteration, history shows their mean by `weight`.
         """
 
+    def optimize(
+        self,
+        name: str,
+        loss: Loss,
+        weight: SupportsFloat | None = None,
+        *,
+        retain_graph: bool = False,
+    ) -> Any:
+        """In `Step.train_step`: step the optimizer `name` on the whole job's mean of `loss`.
+
+        `loss` is a mean over `weight` things, by default this rank's rows. It may be a function
+        that returns the loss, as LBFGS needs. Returns the whole job's mean, which is also logged.
+        """
+
     def latest(self, name: str, operation: Operation) -> float | None:
         """The whole job's newest value of a series, or None if no rank has logged it.
 
         Every rank must call it at the same point.
         """
 
-    def sum_over_ranks(self, tensor: Any) -> Any:
+    def sum_over_ranks(self, tensor: torch.Tensor) -> torch.Tensor:
         """The sum of all ranks' tensors, as a new tensor. Every rank must call it."""
 
     def scale_learning_rate(self, factor: float) -> None:
@@ -145,6 +175,9 @@ class Listener:
         """Called after the epoch's validation."""
 
     def on_train_end(self, run: Run, at: At) -> None: ...
+
+    def on_exception(self, run: Run, at: At, error: BaseException) -> None:
+        """Called on a rank that is about to fail. It may log, but cannot wait for other ranks."""
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint keeps: numbers, text, tensors, and lists and dicts of them."""

@@ -92,7 +92,7 @@ def add_relative_pythonpath(folder: Path) -> None:
 
 def with_folders(config: dict[str, Any], cache_dir: Path) -> dict[str, Any]:
     """`config`, with each uploaded folder that a factory is given made a folder again."""
-    own_data = config["data"]["type"] == "python"
+    own_data = (config.get("data") or {}).get("type") == "python"
 
     def restore(text: Text) -> str:
         field, value, place = text

@@ -26,6 +26,13 @@ def check_agreement(config: JobConfig) -> None:
         return
     _check_evaluator_names(config)
     _check_single_listeners(config)
+    _check_optimizers(config)
+    if config.step:
+        _check_step(config)
+    if config.memory_format == "channels_last" and config.sharding == "fsdp":
+        raise ConfigError.at(
+            "memory_format", "must be contiguous under fsdp, which splits no other"
+        )
     if config.operation == "training":
         _check_penalties(config)
         _check_followed_metrics(config)
@@ -50,6 +57,35 @@ def _check_script(config: JobConfig) -> None:
     if path and not path.startswith("/") and config.code is None:
         raise ConfigError.at(
             "code", f"is missing; give the folder that holds {path}, as in code: ."
+        )
+
+
+def _check_optimizers(config: JobConfig) -> None:
+    if config.optimizers and config.optimizer:
+        raise ConfigError.at("optimizers", "cannot stand beside `optimizer`; remove one of them")
+    if config.optimizers and not config.step:
+        raise ConfigError.at("optimizers", "needs a `step` that calls them; else use `optimizer`")
+    if config.optimizer and config.optimizer.parameters:
+        raise ConfigError.at(
+            "optimizer.parameters", "is for `optimizers`; with one optimizer, use `trainable`"
+        )
+
+
+def _check_step(config: JobConfig) -> None:
+    if config.data is None and config.operation != "training":
+        raise ConfigError.at("data", f"is missing; a job needs it for {config.operation}")
+    if config.operation != "training":
+        return
+    if config.data is None and config.epochs is not None:
+        raise ConfigError.at("epochs", "are passes over `data`; without that, give `iterations`")
+    if config.micro_batch_size is not None:
+        raise ConfigError.at(
+            "micro_batch_size",
+            "cannot split a `step`, which updates the weights itself; lower `batch_size`",
+        )
+    if config.sharding == "fsdp":
+        raise ConfigError.at(
+            "sharding", "cannot be fsdp with a `step`, which calls the model's parts itself"
         )
 
 
@@ -115,7 +151,8 @@ def _check_followed_metrics(config: JobConfig) -> None:
 
 def _validation_series(config: JobConfig) -> list[str] | None:
     """All that a validation logs; None where the job's own code may add to it."""
-    own_code = any(isinstance(part, Python) for part in (*config.evaluators, *config.listeners))
+    parts = (*config.evaluators, *config.listeners, config.step)
+    own_code = any(isinstance(part, Python) for part in parts)
     own_losses = isinstance(config.loss or config.model, Python | losses.ModelLoss)
     if own_code or own_losses:
         return None

@@ -19,5 +19,6 @@ def inherit(source: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     data = values.get("data")
     if isinstance(data, dict) and "type" not in data:
         replaced = _VALIDATION_SETS if _VALIDATION_SETS & data.keys() else ()
-        merged["data"] = {k: v for k, v in source["data"].items() if k not in replaced} | data
+        inherited = source["data"] or {}
+        merged["data"] = {k: v for k, v in inherited.items() if k not in replaced} | data
     return merged

@@ -6,7 +6,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticKnownError
 
 from trainshed_core.config.agreement import check_agreement
-from trainshed_core.config.base import ONE_LINE, Count, File, Index, Section
+from trainshed_core.config.base import ONE_LINE, Count, File, Index, Python, Section
 from trainshed_core.config.data import DataConfig
 from trainshed_core.config.evaluators import EvaluatorConfig
 from trainshed_core.config.initializers import InitializerConfig
@@ -23,6 +23,7 @@ Labels = Annotated[dict[LabelKey, Name], Field(max_length=100)]
 Priority = Annotated[int, Field(ge=-1_000_000, le=1_000_000)]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=200)]
 Requirement = Annotated[str, Field(min_length=1, max_length=4096, pattern=ONE_LINE)]
+OptimizerName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$", max_length=50)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 
 
@@ -54,6 +55,13 @@ class Validation(Section):
     """Use only the first so many batches."""
     batch_size: Count | None = None
     """Rows in a batch, over all devices together. Default: the job's `batch_size`."""
+
+
+class Ema(Section):
+    """An exponential moving average of the weights. Validation and the job's model use it."""
+
+    decay: Annotated[float, Field(ge=0, lt=1)]
+    """The share of the average that each update keeps. It starts from the first update."""
 
 
 class Best(Section):
@@ -130,10 +138,12 @@ class JobConfig(Section):
     """Your own modules: a `.py` file, or a zip or tar of a folder."""
     script: Script | None = None
     """Your own training program, in place of `model` and `data`."""
+    step: Python | None = None
+    """A `trainshed.Step` that makes each update, in place of one backward pass of `loss`."""
     model: ModelConfig | None = Field(default=None, validate_default=True)
     """Required, unless the job is a `script`."""
     data: DataConfig | None = Field(default=None, validate_default=True)
-    """Required, unless the job is a `script`."""
+    """Required, unless the job is a `script` or has a `step`."""
     epochs: Count | None = None
     """Passes over the training data. With `iterations` too, whichever ends first."""
     iterations: Count | None = None
@@ -146,6 +156,11 @@ class JobConfig(Section):
     """Default: keep the model's own weights."""
     optimizer: OptimizerConfig | None = None
     """Default: `adam`."""
+    optimizers: (
+        Annotated[dict[OptimizerName, OptimizerConfig], Field(min_length=1, max_length=32)] | None
+    ) = None
+    """A `step`'s optimizers by name, in place of `optimizer`. The first one's loss is `loss`."""
+    ema: Ema | None = None
     loss: LossConfig | None = None
     """Default: the model's own where it returns one, `cross_entropy` for classes, else `mse`."""
     evaluators: Annotated[list[EvaluatorConfig], Field(max_length=100)] = Field(default=[])
@@ -154,8 +169,11 @@ class JobConfig(Section):
     """Called in this order, after the default ones."""
     trainable: Annotated[list[Name], Field(min_length=1, max_length=1000)] | None = None
     """Globs of the parameters to train. Frozen normalisation layers stay in eval mode."""
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """The type that the forward pass computes in. Weights stay in fp32."""
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
+    """The type that the forward pass computes in. Trained weights stay in fp32. `tf32` is for the
+    matrix products of a GPU, and is `fp32` on a CPU."""
+    memory_format: Literal["contiguous", "channels_last"] = "contiguous"
+    """`channels_last` converts the model and 4-D inputs to torch's layout of that name."""
     compile: bool = False
     """Run the model through `torch.compile`."""
     sharding: Literal["none", "fsdp"] = "none"
@@ -188,7 +206,8 @@ class JobConfig(Section):
                 f"a job has either `script` or `{info.field_name}`, since a script makes its own; "
                 "remove one of them"
             )
-        if not is_script and value is None:
+        may_lack = info.field_name == "data" and info.data.get("step", "invalid") is not None
+        if not (is_script or may_lack) and value is None:
             raise PydanticKnownError("missing")
         return value
 

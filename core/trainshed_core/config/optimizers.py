@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from trainshed_core.config.base import Amount, Fraction, Positive, Python, Section
+from trainshed_core.config.base import Amount, Fraction, Glob, Positive, Python, Section
 from trainshed_core.config.trackers import TrackerConfig
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -18,6 +18,8 @@ class Clipping(Section):
     """Scale the gradients down to this L2 norm, over all parameters together."""
     clip_value: Positive | None = None
     """Clamp each gradient element to plus or minus this."""
+    parameters: Annotated[list[Glob], Field(min_length=1, max_length=1000)] | None = None
+    """Under `optimizers`: globs of the parameters that it trains. Default: all."""
 
 
 class TorchOptimizer(Clipping):

@@ -40,27 +40,43 @@ class Loss(Protocol):
         """
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class ParameterGroup:
     """Parameters that share their schedules. Each schedule maps an iteration to a value."""
 
     names: tuple[str, ...]
+    """Frozen ones too, since job code may unfreeze them."""
     series: str
     """What its rate is logged as: `learning_rate` or `learning_rate/<pattern>`. May be shared."""
     learning_rate: Callable[[int], float] | None
     """None leaves the rate that the optimizer was made with."""
     weight_decay: Callable[[int], float] | None
 
+    def schedule(self, key: str) -> Callable[[int], float] | None:
+        """By its name in a torch optimizer: `lr` or `weight_decay`."""
+        return self.learning_rate if key == "lr" else self.weight_decay
+
 
 @dataclass(frozen=True, slots=True)
 class OptimizerPlan:
+    field: str
+    """Its place in the config."""
+    names: dict[str, ParameterGroup]
+    """Its parameters, in the model's order, each with its group."""
     groups: tuple[ParameterGroup, ...]
-    create: Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
-    """Makes the optimizer from one `{"params": [...]}` for each group, fused where it can be."""
-    elementwise: bool
-    """Whether updating slices of the parameters apart gives the same as updating them whole."""
+    create: Callable[
+        [list[dict[str, torch.Tensor]], list[ParameterGroup], bool], torch.optim.Optimizer
+    ]
+    """Makes the optimizer from each group's tensors and plan. The flag allows fused kernels."""
+    built_in: bool
+    """Whether it is one of torch's that the config names. Those keep their groups as given, and
+    update slices of a parameter as they do the whole."""
     clip_norm: float | None
     clip_value: float | None
+
+    def group_of(self, name: str) -> ParameterGroup:
+        """A parameter that was added to the model later belongs to the first group."""
+        return self.names.get(name, self.groups[0])
 
 
 class Evaluator(Protocol):

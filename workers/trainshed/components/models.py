@@ -1,4 +1,4 @@
-"""Builds the job's model, and freezes what is not to be trained."""
+"""Builds the job's model."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,9 +6,7 @@ from functools import partial
 import psutil
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
-from trainshed.components.globs import matching
 from trainshed.components.networks import Cnn, Mlp
 from trainshed.data.base import DataInfo
 from trainshed.usercode import call_factory
@@ -65,37 +63,3 @@ def _outputs(loss: losses.LossConfig | None, info: DataInfo) -> int:
     if two_classes and isinstance(main, losses.BceWithLogits | losses.Hinge):
         return 1
     return info.outputs
-
-
-def freeze(model: nn.Module, config: JobConfig) -> Callable[[], None]:
-    """Apply `trainable`. Call the result in place of `model.train()`."""
-    frozen_norms: list[nn.Module] = []
-    if config.trainable is not None:
-        _train_only(model, config.trainable)
-        frozen_norms = _frozen_norms(model)
-
-    def train() -> None:
-        model.train()
-        for norm in frozen_norms:
-            norm.eval()
-
-    return train
-
-
-def _train_only(model: nn.Module, patterns: list[str]) -> None:
-    # A tied weight is trained if any of its names is asked for.
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    names = list(parameters)
-    wanted = [name for pattern in patterns for name in matching(pattern, names, "trainable")]
-    model.requires_grad_(False)
-    for name in wanted:
-        parameters[name].requires_grad_(True)
-
-
-def _frozen_norms(module: nn.Module, frozen_around: bool = False) -> list[nn.Module]:
-    """The layers with running statistics that are frozen, or have no weights and are in one."""
-    trained = [parameter.requires_grad for parameter in module.parameters()]
-    frozen = not any(trained) if trained else frozen_around
-    if isinstance(module, _NormBase):
-        return [module] if frozen else []
-    return [norm for child in module.children() for norm in _frozen_norms(child, frozen)]

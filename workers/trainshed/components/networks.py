@@ -111,6 +111,9 @@ class Cnn(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = _rows_of(x, self.input_shape, exact_sides=2)
+        if x.is_cpu and not torch.compiler.is_compiling():
+            # oneDNN's convolutions and pooling are much quicker so. Each layer keeps the layout.
+            x = x.to(memory_format=torch.channels_last)
         for index, convolution in enumerate(self.convolutions):
             x = convolution(x)
             if self.norms is not None:

@@ -2,10 +2,8 @@
 
 import math
 
-from trainshed.listener import Listener, Run
+from trainshed.listener import DIVERGENCE_REMEDY, Listener, Run
 from trainshed_core.at import At
-
-REMEDY = "Lower the learning rate, set optimizer.clip_norm, or look for bad values in the data"
 
 
 class DivergenceCheck(Listener):
@@ -34,6 +32,7 @@ class DivergenceCheck(Listener):
         if not math.isfinite(loss):
             value = "NaN" if math.isnan(loss) else "infinite"
             run.fail(
-                f"training diverged: the loss is {value} at iteration {at.iteration}. {REMEDY}",
+                f"training diverged: the loss is {value} at iteration {at.iteration}. "
+                + DIVERGENCE_REMEDY,
                 at,
             )

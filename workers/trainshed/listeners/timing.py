@@ -9,29 +9,42 @@ PERIOD_SECONDS = 1.0
 class Timing(Listener):
     """Logs means over the updates since it last logged: about once a second, and at epoch end.
 
-    `samples_per_second` is the whole job's rate as this rank sees it, validation left out.
+    `samples_per_second` is the whole job's rate as this rank sees it. It includes the listeners'
+    time, and leaves out validation and checkpoints.
     """
 
     def __init__(self) -> None:
+        self._uncounted = False
         self._reset()
 
+    def on_batch_start(self, run: Run, at: At) -> None:
+        self._count(run)
+
     def on_batch_end(self, run: Run, at: At) -> None:
-        rows, data, compute, sync = run.update_time
-        self._updates += 1
-        self._rows += rows
-        self._data += data
-        self._compute += compute
-        self._sync += sync
+        # This update is counted later, when its time includes the listeners that follow this one.
+        self._uncounted = True
         if self._data + self._compute + self._sync >= PERIOD_SECONDS:
             self._log(run)
 
     def on_epoch_end(self, run: Run, at: At) -> None:
+        self._count(run)
         self._log(run)
+
+    def _count(self, run: Run) -> None:
+        if self._uncounted:
+            rows, data, compute, sync = run.update_time
+            self._updates += 1
+            self._rows += rows
+            self._data += data
+            self._compute += compute
+            self._sync += sync
+            self._uncounted = False
 
     def _log(self, run: Run) -> None:
         seconds = self._data + self._compute + self._sync
         if seconds > 0:
-            run.log("samples_per_second", self._rows / seconds, seconds)
+            if self._rows:
+                run.log("samples_per_second", self._rows / seconds, seconds)
             run.log("time/data", self._data / self._updates, self._updates)
             run.log("time/compute", self._compute / self._updates, self._updates)
             run.log("time/sync", self._sync / self._updates, self._updates)

@@ -1,48 +1,51 @@
 """One rank's attempt, from its spec to its outcome."""
 
-import math
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-import torch
-from torch import nn
-
 from trainshed.components.evaluators import build_evaluators
-from trainshed.components.initializers import initialize
-from trainshed.components.losses import build_loss
-from trainshed.components.models import build_model, freeze
-from trainshed.components.optimizers import plan_optimizer
-from trainshed.data.base import Data
-from trainshed.data.load import load_data
+from trainshed.components.optimizers import plan_optimizers
 from trainshed.forks import exit_if_forked
-from trainshed.listener import Listener
-from trainshed.listeners.build import build_listeners
 from trainshed.listeners.watcher import Watcher
+from trainshed.training.batches import Batches
 from trainshed.training.checkpoints.best import Best
-from trainshed.training.checkpoints.taking import Checkpointer
+from trainshed.training.checkpoints.checkpointer import Checkpointer
+from trainshed.training.checkpoints.delivery import Delivery
+from trainshed.training.checkpoints.restorer import CheckpointRestorer
+from trainshed.training.checkpoints.stateful import Entries, Entry, InFork
+from trainshed.training.checkpoints.triggers import Triggers
 from trainshed.training.checkpoints.writer import Writer
+from trainshed.training.collectives import join
+from trainshed.training.ema import Ema
 from trainshed.training.failure import failure
-from trainshed.training.forward import DummyBatches, Forward, explained, first_batch, layout_for
-from trainshed.training.group import Group, join
+from trainshed.training.forward import Forward
+from trainshed.training.hooks import Hooks
 from trainshed.training.inference import predict
+from trainshed.training.job_code import JobCode
 from trainshed.training.kernels import tune_process
 from trainshed.training.loop import Loop, finished
-from trainshed.training.optimizing import OptimizerStep
-from trainshed.training.origin import CheckpointRestorer
-from trainshed.training.passes import SuspendedMidwayError
-from trainshed.training.randomness import seed_all
+from trainshed.training.loss_record import LossRecord
+from trainshed.training.modes import Modes
+from trainshed.training.module_state import ModuleState
+from trainshed.training.modules import has_forward
+from trainshed.training.optimizers import Optimizers
+from trainshed.training.passes import Pass, SuspendedMidwayError
+from trainshed.training.reducers.choose import Reducers
+from trainshed.training.reducers.fsdp import ShardedModel
+from trainshed.training.replicas import Replicas
 from trainshed.training.reporter import Reporter
 from trainshed.training.run import RankRun
-from trainshed.training.scoring import Validator
-from trainshed.training.sync.base import Buffers, Sync
-from trainshed.training.sync.choose import choose_sync, shards
-from trainshed.training.update import Update
+from trainshed.training.setup import Job, build_job, shards
+from trainshed.training.signals import Signals
+from trainshed.training.steps import DefaultStep, OwnStep, TrainStep
+from trainshed.training.validation import Validator, through_step, validates_itself
 from trainshed.usercode import add_code, with_folders
 from trainshed_core.at import Operation
 from trainshed_core.config import JobConfig
 from trainshed_core.errors import JobError
-from trainshed_core.protocol import AttemptSpec, Finished, Link, Outcome, Suspended
+from trainshed_core.protocol import AttemptSpec, Finished, Link, Outcome, Progress, Suspended
 
 
 def run_attempt(spec: AttemptSpec, link: Link) -> None:
@@ -58,8 +61,11 @@ def run_attempt(spec: AttemptSpec, link: Link) -> None:
         reporter.close()
     except BaseException as error:  # Job code may call sys.exit, too.
         exit_if_forked(pid, error)
-        at = attempt.run.at if attempt and attempt.run else None
-        outcome = failure(error, at, has_worked=attempt is not None and attempt.has_worked())
+        hooks = attempt.hooks if attempt else None
+        has_worked = attempt is not None and attempt.has_worked()
+        outcome = failure(error, hooks.run.at if hooks else None, has_worked=has_worked)
+        if hooks:
+            hooks.tell_of(error)
         for finish in (writer.wait, reporter.close):
             with suppress(Exception):  # The first fault is the one to report.
                 finish()
@@ -68,126 +74,196 @@ def run_attempt(spec: AttemptSpec, link: Link) -> None:
 
 
 class _Attempt:
-    """Builds the job's parts in the order that they need each other."""
+    """Puts the loop's parts together, in the order that they need each other."""
 
     def __init__(self, spec: AttemptSpec, reporter: Reporter, writer: Writer) -> None:
         self._spec, self._reporter, self._writer = spec, reporter, writer
         self._config = JobConfig.model_validate(with_folders(spec.config, Path(spec.cache_dir)))
-        self._origin = CheckpointRestorer(spec, self._config)
-        self.run: RankRun | None = None
+        self._restorer = CheckpointRestorer(spec, self._config)
+        self._state = self._restorer.state
+        self.hooks: Hooks | None = None
 
     def has_worked(self) -> bool:
         """Whether the job's config, code and data have been seen to work together."""
         if self._config.operation == "training":
-            return self._origin.has_trained
-        return bool(self.run and self.run.at.frame and self.run.at.frame.iteration > 0)
+            return self._restorer.has_trained
+        frame = self.hooks.run.at.frame if self.hooks else None
+        return frame is not None and frame.iteration > 0
 
     def run_to_end(self) -> Finished | Suspended:
-        spec, config = self._spec, self._config
-        if self._origin.position.finished:
-            return finished(self._origin.position)
-        group = join(spec, config.stall_timeout_seconds or math.inf)
-        tune_process(config, group.device)
+        spec, config, state = self._spec, self._config, self._state
+        if state.finished:
+            return finished(state)
+        collectives = self._collectives = join(spec, config)
+        tune_process(config, collectives.device)
         Path(spec.artifact_dir).mkdir(parents=True, exist_ok=True)
         if config.code is not None:
             add_code(config.code, Path(spec.cache_dir))
-        # Each factory draws what it would in a script that seeds the generators and then calls it.
-        seed_all(config.seed, group.device)
-        data = load_data(config, self._origin.fitted, Path(spec.cache_dir))
+        job = build_job(config, self._restorer, collectives, Path(spec.cache_dir))
         self._writer.record_inputs()
-        seed_all(config.seed, group.device)
-        listeners = build_listeners(config)
-        seed_all(config.seed, group.device)
-        model = self._build_model(data, group)
-        operate = self._train if config.operation == "training" else self._apply
-        return operate(model, data, listeners, group)
 
-    def _build_model(self, data: Data, group: Group) -> nn.Module:
-        model = build_model(self._config, data.info)
-        feed = data.train or data.validation or data.predict
-        if feed and any(map(nn.parameter.is_lazy, model.parameters())):
-            batch = first_batch(feed, layout_for(self._config, group, training=False))
-            if batch is not None:
-                with torch.no_grad(), explained("model", batch):
-                    model.to(group.device).eval()(*batch.args, **batch.kwargs)
-        initialize(model, self._config)
-        loaded = self._origin.load_weights(model, data.fitted, group.rank)
-        # A model that is to be sharded may not fit one device whole. Sharding moves it in parts.
-        if not (self._config.operation == "training" and shards(self._config, group)):
-            model.to(group.device)
-        if not loaded:  # A factory may draw from a generator that is not seeded.
-            group.broadcast([*model.parameters(), *Buffers(model)()])
-        return model
+        operation, model = Operation(config.operation), job.modules.model
+        training = operation is Operation.TRAINING
+        listeners = [each for each in job.listeners if training or operation in each.operations]
+        signals = self._signals = Signals(
+            self._reporter.link, collectives, state, spec.scale_changes
+        )
+        run = RankRun(spec, config, model, collectives, signals, self._reporter, state)
+        hooks = self.hooks = Hooks(run, listeners, signals)
+        outcome = self._build_loop(job, hooks).train() if training else self._apply(job, hooks)
+        collectives.finish()
+        return outcome
 
-    def _train(
-        self, model: nn.Module, data: Data, listeners: list[Listener], group: Group
-    ) -> Finished | Suspended:
-        config, origin = self._config, self._origin
-        assert data.train is not None
-        if data.validation is None:
-            _do_without_validation(config, listeners)
-        enter_training_mode = freeze(model, config)
-        total_iterations = origin.position.total_iterations(config, data.train.rows)
-        plan = plan_optimizer(config, model, total_iterations)
-        sync = choose_sync(model, group, config, plan, listeners)
-        optimizing = OptimizerStep(plan, sync, config)
-        run = self._new_run(model, listeners, sync)
-        run.optimizer, run.total_iterations = optimizing.optimizer, total_iterations
-        origin.restore(run, optimizing)
+    def _build_loop(self, job: Job, hooks: Hooks) -> Loop:
+        config, state, run, modules = self._config, self._state, hooks.run, job.modules
+        collectives, signals, job_code = self._collectives, self._signals, JobCode.of(job.config)
+        if job.data.validation is None:
+            _do_without_validation(job)
+        batches = Batches(job.data.train, config, collectives, training=True)
+        run.total_iterations = state.total_iterations(config, batches.rows)
+        optimizers = self._build_optimizers(job, hooks)
+        ema = Ema(modules, config.ema.decay if config.ema else None, run.rank)
+        run.optimizers = {name: each.optimizer for name, each in optimizers.by_name.items()}
+        run.averaged_weights = ema.applied
 
-        forward = Forward(run, build_loss(config, model, data.info, group.device))
-        layout = layout_for(config, group, training=True)
-        update = Update(run, forward, optimizing, DummyBatches(sync, data.train, layout))
-        evaluators = build_evaluators(config, data.info, group.device)
-        scoring = Validator(run, forward, data.validation, evaluators) if data.validation else None
-        best, folder = Best(run), Path(self._spec.work_dir)
-        checkpoints = Checkpointer(run, optimizing, best, self._writer, data.fitted, folder)
-        loop = Loop(run, data.train, layout, update, scoring, checkpoints, enter_training_mode)
-        self._ready(run)
-        return loop.train()
+        forward = Forward(modules.model, job.loss, config, job.precision, run.device)
+        parts = hooks, forward, optimizers, batches, LossRecord(state, run), collectives
+        step: TrainStep = OwnStep(job.step, *parts) if job.step else DefaultStep(*parts)
+        modes = Modes(modules.model)
+        replicas = Replicas(modules, collectives, may_change=job_code.anywhere)
+        edits = hooks.job_code_has(
+            "on_validation_start", "on_validation_end", "on_epoch_end", "on_train_end"
+        )
+        delivery = Delivery(modules.model, ema, replicas, run.rank, may_be_edited=edits)
+        delivery.validated = self._restorer.delivered_weights() if edits else None
 
-    def _apply(
-        self, model: nn.Module, data: Data, listeners: list[Listener], group: Group
-    ) -> Finished | Suspended:
+        entries: Entries = {"modes": Entry(modes, per_rank=True)}
+        if job_code.anywhere:
+            entries["module_state"] = Entry(
+                ModuleState(modules, run.device), per_rank=True, in_fork=InFork.SAME_RECIPE
+            )
+        if isinstance(step, OwnStep):
+            entries["step"] = Entry(step, per_rank=True, in_fork=InFork.SAME_RECIPE)
+        entries |= {
+            "optimizers": Entry(
+                optimizers,
+                per_rank=False,
+                in_fork=InFork.ALWAYS,
+                load_in_fork=partial(optimizers.load_state_dict, fork=True),
+            ),
+            "ema": Entry(ema, per_rank=False, in_fork=InFork.ALWAYS),
+            "delivery": Entry(delivery, per_rank=False),
+            "hooks": Entry(hooks, per_rank=True),
+            "series": Entry(self._reporter, per_rank=True, for_new_ranks=False),
+        }
+        self._restorer.restore(entries)
+
+        triggers = Triggers(config.checkpoints, state, signals, self._writer, run.rank)
+        loop = Loop(
+            config=config,
+            state=state,
+            modules=modules,
+            modes=modes,
+            batches=batches,
+            step=step,
+            optimizers=optimizers,
+            ema=ema,
+            validator=self._build_validator(job, hooks, forward),
+            best=Best(config, state, run.latest),
+            delivery=delivery,
+            triggers=triggers,
+            checkpointer=Checkpointer(
+                self._spec,
+                config,
+                state=state,
+                modules=modules,
+                entries=entries,
+                delivery=delivery,
+                triggers=triggers,
+                fitted=job.data.fitted,
+                collectives=collectives,
+                reporter=self._reporter,
+                writer=self._writer,
+            ),
+            replicas=replicas,
+            hooks=hooks,
+            signals=signals,
+            collectives=collectives,
+            reporter=self._reporter,
+        )
+        self._restorer.set_generators(run.device)
+        loop.report()
+        self._reporter.flush()
+        return loop
+
+    def _build_optimizers(self, job: Job, hooks: Hooks) -> Optimizers:
+        config, modules, collectives = job.config, job.modules, self._collectives
+        plans = plan_optimizers(config, modules.named_parameters(), hooks.run.total_iterations)
+        half = job.precision.half
+        reducers = Reducers(
+            modules.model,
+            collectives,
+            ShardedModel(modules, collectives, half) if shards(config, collectives) else None,
+            JobCode.of(config),
+            reads_gradients=bool(hooks.find("on_before_update")),
+            scales_loss=config.precision == "fp16",
+        )
+        return Optimizers(plans, modules, reducers, job.precision, self._signals)
+
+    def _build_validator(self, job: Job, hooks: Hooks, forward: Forward) -> Validator | None:
+        if job.data.validation is None:
+            return None
+        config, run = job.config, hooks.run
+        training = config.operation == "training"
+        operation = Operation.TRAINING_VALIDATION if training else Operation.EVALUATION
+        own = job.step if validates_itself(job.step) else None
+        if job.step and not own and not has_forward(run.model):
+            raise JobError(
+                "step: the job has validation data, and its model has no forward; give the step "
+                "a validation_step(self, run, batch), or leave that data out"
+            )
+        batches = Batches(job.data.validation, config, self._collectives, training=False)
+        score = through_step(own, run, forward) if own else forward
+        return Validator(
+            run,
+            Pass(hooks, score, batches, operation, self._signals, self._reporter),
+            build_evaluators(config, job.data.info, run.device),
+            self._collectives,
+            sums_terms=own is None,
+        )
+
+    def _apply(self, job: Job, hooks: Hooks) -> Finished | Suspended:
         """Evaluate or predict. Neither keeps a checkpoint, so a suspended one starts again."""
-        config, operation = self._config, Operation(self._config.operation)
-        listeners = [listener for listener in listeners if operation in listener.operations]
-        run = self._new_run(model, listeners, Sync(model, group))
-        scoring = None
-        if operation is Operation.EVALUATION:
-            assert data.validation is not None
-            forward = Forward(run, build_loss(config, model, data.info, group.device))
-            evaluators = build_evaluators(config, data.info, group.device)
-            scoring = Validator(run, forward, data.validation, evaluators)
-        self._ready(run)
-        at = run.at
-        run.announce("on_train_start", at)
+        config, run, at = job.config, hooks.run, hooks.run.at
+        forward = Forward(run.model, job.loss, config, job.precision, run.device)
+        validator = self._build_validator(job, hooks, forward) if job.loss else None
+        self._restorer.set_generators(run.device)
+        self._reporter.progress = Progress(at, 0.0, None)
+        self._reporter.flush()
+        run.model.eval()
+        hooks.call_hook("on_train_start", at)
         try:
-            if scoring:
-                scoring.validate(at.iteration)
+            if validator:
+                hooks.call_hook("on_validation_start", at)
+                scores = validator.score(at)
+                self._state.metrics = scores.metrics
+                validator.log(scores)
+                hooks.call_hook("on_validation_end", at)
             else:
-                predict(run, Forward(run, None), data)
+                batches = Batches(job.data.predict, config, self._collectives, training=False)
+                rows = Pass(hooks, forward, batches, at.operation, self._signals, self._reporter)
+                predict(run, rows, job.data, self._collectives)
         except SuspendedMidwayError:
             return Suspended()
-        run.announce("on_train_end", at)
-        run.report(1.0)
-        return Finished(f"{operation} is complete")
-
-    def _new_run(self, model: nn.Module, listeners: list[Listener], sync: Sync) -> RankRun:
-        spec, position = self._spec, self._origin.position
-        self.run = RankRun(spec, self._config, model, listeners, sync, self._reporter, position)
-        return self.run
-
-    def _ready(self, run: RankRun) -> None:
-        self._origin.set_generators(run)
-        run.report(None if self._config.operation == "training" else 0.0)
-        self._reporter.flush()
+        hooks.call_hook("on_train_end", at)
+        self._reporter.progress = Progress(at, 1.0, None)
+        return Finished(f"{at.operation} is complete")
 
 
-def _do_without_validation(config: JobConfig, listeners: list[Listener]) -> None:
+def _do_without_validation(job: Job) -> None:
     """Whether a data factory gives validation rows is not known at submission."""
-    if config.checkpoints.best:
+    if job.config.checkpoints.best:
         raise JobError("checkpoints.best: it needs data.validation or data.validation_fraction")
-    for listener in listeners:
+    for listener in job.listeners:
         if isinstance(listener, Watcher):
             listener.do_without_validation()

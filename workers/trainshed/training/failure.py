@@ -7,7 +7,7 @@ from types import TracebackType
 
 import torch
 
-from trainshed.training.group import PeerLostError
+from trainshed.training.segment import PeerLostError
 from trainshed_core.at import At
 from trainshed_core.errors import JobError
 from trainshed_core.protocol import Failed
@@ -22,6 +22,7 @@ _PEER_LOST = re.compile(
     r"|remote process exited|Failed to recv|Connection was likely closed"
 )
 """gloo and NCCL report a vanished rank only as text."""
+_DEVICE_ERROR = re.compile(r"CUDA (driver )?error|cuDNN error|CU(BLAS|DNN|SOLVER|FFT)_|NCCL|gloo")
 
 
 def failure(error: BaseException, at: At | None, *, has_worked: bool) -> Failed:
@@ -61,6 +62,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     """On a CPU, torch says so only in words."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    )
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether a GPU, its libraries or another rank failed, and not the job's shapes or types."""
+    return isinstance(error, torch.AcceleratorError | torch.distributed.DistError) or (
+        isinstance(error, RuntimeError) and bool(_DEVICE_ERROR.search(str(error)))
     )
 
 

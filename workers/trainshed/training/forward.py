@@ -1,60 +1,65 @@
 """The way from a batch through the model to the loss's terms."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
-import torch._dynamo
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
 from trainshed.components.base import Loss, Term
-from trainshed.data.base import Batch, BatchingSpec, BatchSource, LocalBatch
+from trainshed.data.base import Batch
+from trainshed.torch_private import is_compiler_error
 from trainshed.training.compiling import compiled
-from trainshed.training.failure import is_out_of_memory
-from trainshed.training.group import Group
-from trainshed.training.kernels import ChannelsLast, layout_mode
-from trainshed.training.run import RankRun
-from trainshed.training.sync.base import Sync
+from trainshed.training.failure import is_device_error, is_out_of_memory
+from trainshed.training.precision import Precision
 from trainshed_core.config import JobConfig
 from trainshed_core.errors import JobError
 
-_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+Result = tuple[Any, dict[str, Term]]
+"""The model's output, and the loss's terms."""
 
 
 class Forward:
-    def __init__(self, run: RankRun, loss: Loss | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss | None,
+        config: JobConfig,
+        precision: Precision,
+        device: torch.device,
+    ) -> None:
         """`loss` is None for inference."""
-        model, config, device = run.model, run.config, run.device
-        self.loss = loss
+        self.loss, self.precision = loss, precision
         self._model: Callable[..., Any] = compiled(model, config, device)
-        self._device_type = device.type
-        self._half = _HALF_TYPES.get(config.precision)
-        self._layouts = layout_mode(model, config, device)
+        self._channels_last = config.memory_format == "channels_last"
         self._proven = False
 
-    def __call__(self, batch: Batch) -> tuple[Any, dict[str, Term]]:
-        """The model's output and the loss's terms."""
-        if self._proven:
-            return self._compute(batch, _unexplained)
-        result = self._compute(batch, explained)
-        self._proven = True
-        return result
-
-    def _compute(
-        self, batch: Batch, guard: Callable[[str, Batch], AbstractContextManager[None]]
-    ) -> tuple[Any, dict[str, Term]]:
-        precision = torch.autocast(self._device_type, self._half) if self._half else nullcontext()
-        with precision, self._layouts:
+    def __call__(self, batch: Batch) -> Result:
+        guard = _unexplained if self._proven else explained
+        batch = self.in_memory_format(batch)
+        terms = {}
+        with self.precision.autocast():
             with guard("model", batch):
                 output = self._model(*batch.args, **batch.kwargs)
-            if isinstance(self._layouts, ChannelsLast):
-                output = tree_map_only(torch.Tensor, torch.Tensor.contiguous, output)
-            if self.loss is None:
-                return output, {}
-            with guard("loss", batch):
-                return output, self.loss.terms(output, batch)
+            if self.loss is not None:
+                with guard("loss", batch):
+                    terms = self.loss.terms(output, batch)
+        self._proven = True
+        return output, terms
+
+    def in_memory_format(self, batch: Batch) -> Batch:
+        """With its images laid out as the config's `memory_format` says."""
+        if not self._channels_last:
+            return batch
+        kwargs = {name: _channels_last(value) for name, value in batch.kwargs.items()}
+        return replace(batch, args=tuple(map(_channels_last, batch.args)), kwargs=kwargs)
+
+
+def _channels_last(value: Any) -> Any:
+    is_images = isinstance(value, torch.Tensor) and value.ndim == 4
+    return value.to(memory_format=torch.channels_last) if is_images else value
 
 
 def _unexplained(field: str, batch: Batch) -> AbstractContextManager[None]:
@@ -66,12 +71,15 @@ def explained(field: str, batch: Batch) -> Iterator[None]:
     """Turns what torch raises on data that does not fit into a message that shows the data."""
     try:
         yield
-    except torch._dynamo.exc.BackendCompilerFailed as error:
-        raise JobError(
-            f"compile: torch.compile failed: {error.inner_exception}. Set `compile: false`"
-        ) from error
-    except (RuntimeError, ValueError, IndexError, TypeError) as error:
-        if is_out_of_memory(error) or isinstance(error, torch.distributed.DistError):
+    except Exception as error:
+        if is_out_of_memory(error) or is_device_error(error):
+            raise
+        if is_compiler_error(error):
+            cause = getattr(error, "inner_exception", error)
+            raise JobError(
+                f"compile: torch.compile failed: {cause}. Set `compile: false`"
+            ) from error
+        if not isinstance(error, RuntimeError | ValueError | IndexError | TypeError):
             raise
         inputs = [*map(_describe, batch.args)]
         inputs += [f"{name}={_describe(value)}" for name, value in batch.kwargs.items()]
@@ -88,39 +96,3 @@ def _describe(value: Any) -> str:
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key}: {_describe(item)}" for key, item in value.items()) + "}"
     return "none" if value is None else f"of type {type(value).__name__}"
-
-
-def layout_for(config: JobConfig, group: Group, *, training: bool) -> BatchingSpec:
-    batch_size = config.batch_size if training else config.validation.batch_size
-    return BatchingSpec(
-        batch_size or config.batch_size,
-        config.micro_batch_size,
-        group.rank,
-        group.size,
-        shuffle=training and config.data is not None and config.data.shuffle,
-        seed=config.seed,
-        device=group.device,
-    )
-
-
-def first_batch(feed: BatchSource, layout: BatchingSpec) -> Batch | None:
-    """The batch that rank 0 would get first, on any rank."""
-    share = next(feed.local_batches(dataclasses.replace(layout, rank=0), 0), None)
-    return share.batches[0] if share and share.batches else None
-
-
-class DummyBatches:
-    """Where weights are sharded, each pass through the model needs every rank to take part."""
-
-    def __init__(self, sync: Sync, feed: BatchSource, layout: BatchingSpec) -> None:
-        self._sync, self._feed, self._layout = sync, feed, layout
-        self._batch: Batch | None = None
-
-    def __call__(self, share: LocalBatch) -> list[Batch]:
-        """The batches that this rank must put through the model for nothing, after its own."""
-        missing = self._sync.passes(len(share.batches)) - len(share.batches)
-        if not missing:
-            return []
-        self._batch = self._batch or first_batch(self._feed, self._layout)
-        assert self._batch is not None  # Another rank has rows.
-        return [self._batch] * missing

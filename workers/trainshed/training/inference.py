@@ -7,38 +7,37 @@ import torch
 
 from trainshed.components.outputs import predictions_of
 from trainshed.data.base import Batch, Data
-from trainshed.training.forward import Forward
-from trainshed.training.passes import AGREE_EVERY_BATCHES, Pass, Result
+from trainshed.training.collectives import Collectives
+from trainshed.training.passes import SYNC_EVERY_BATCHES, Pass, Scored
 from trainshed.training.run import RankRun
-from trainshed_core.at import Operation
 from trainshed_core.errors import JobError
 
 
 @torch.no_grad()
-def predict(run: RankRun, forward: Forward, data: Data) -> None:
+def predict(run: RankRun, batches: Pass, data: Data, collectives: Collectives) -> None:
     """Rank 0 writes the outputs in row order, and holds only a few batches of them at a time."""
-    assert data.predict is not None
-    results = Pass(run, forward, data.predict, Operation.INFERENCE).results(run.at)
-    outputs = _in_row_order(run, results)
+    outputs = _in_row_order(batches.results(run.at), collectives)
     if run.rank == 0:
         data.write_predictions(outputs, run.artifact_dir)
     for _ in outputs:
         pass
 
 
-def _in_row_order(run: RankRun, results: Iterator[Result | None]) -> Iterator[torch.Tensor]:
-    def gathered(shares: list[list[torch.Tensor]]) -> Iterator[torch.Tensor]:
-        for parts in zip(*run.sync.group.gather(shares), strict=True):
+def _in_row_order(
+    results: Iterator[Scored | None], collectives: Collectives
+) -> Iterator[torch.Tensor]:
+    def gathered(batches: list[list[torch.Tensor]]) -> Iterator[torch.Tensor]:
+        for parts in zip(*collectives.gather(batches), strict=True):
             yield torch.cat([output for part in parts for output in part])
 
     done: list[list[torch.Tensor]] = []
-    share: list[torch.Tensor] = []
+    local: list[torch.Tensor] = []
     for result in results:
         if result is not None:
-            share.append(_predictions(*result[:2]))
+            local.append(_predictions(*result[:2]))
             continue
-        done, share = [*done, share], []
-        if len(done) == AGREE_EVERY_BATCHES:
+        done, local = [*done, local], []
+        if len(done) == SYNC_EVERY_BATCHES:
             yield from gathered(done)
             done = []
     yield from gathered(done)

@@ -9,15 +9,15 @@ import platform
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
+from trainshed.torch_private import onednn_product
 from trainshed_core.config import JobConfig
 
 MIN_PRODUCTS = 2**23
@@ -38,10 +38,15 @@ def fast_paths_allowed() -> bool:
 
 def tune_process(config: JobConfig, device: torch.device) -> None:
     """Settings of the whole process, which belongs to one attempt."""
-    torch.set_num_threads(config.devices.cpus_per_device)
+    variables = config.environment.vars
+    threads = variables.get("MKL_NUM_THREADS") or variables.get("OMP_NUM_THREADS", "")
+    asked = int(threads) if threads.isdecimal() else 0
+    torch.set_num_threads(asked or config.devices.cpus_per_device)
+    if config.precision == "tf32" and device.type == "cuda":
+        torch.set_float32_matmul_precision("high")
     if not fast_paths_allowed():
         return
-    if platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc" and not any(n.startswith("MALLOC_") for n in variables):
         # Otherwise the memory of activations and gradients goes back to the system after each
         # update, and is faulted in again, page by page, in the next.
         libc = ctypes.CDLL(None)
@@ -68,7 +73,9 @@ def use_onednn_for_products(*, compiled: bool = False) -> bool:
     """
     left, right = torch.arange(6.0).view(2, 3), torch.arange(12.0).view(3, 4)
     try:
-        if not torch.equal(_onednn(left, right, right[0]), torch.addmm(right[0], left, right)):
+        if not torch.equal(
+            onednn_product(left, right, right[0]), torch.addmm(right[0], left, right)
+        ):
             return False
     except (AttributeError, RuntimeError, TypeError):
         return False
@@ -83,10 +90,6 @@ def use_onednn_for_products(*, compiled: bool = False) -> bool:
     return True
 
 
-def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), bias, "none", [], "")  # type: ignore[no-any-return]
-
-
 def _pays(left: Tensor, right: Tensor) -> bool:
     return (
         left.dtype == right.dtype == torch.float32
@@ -99,7 +102,7 @@ def _pays(left: Tensor, right: Tensor) -> bool:
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor | None:
-    return _onednn(left, right, None) if _pays(left, right) else None
+    return onednn_product(left, right, None) if _pays(left, right) else None
 
 
 def _addmm(
@@ -107,7 +110,7 @@ def _addmm(
 ) -> Tensor | None:
     simple = beta == alpha == 1 and bias.shape == right.shape[1:] and bias.dtype == right.dtype
     pays = simple and bias.is_contiguous() and _pays(left, right)
-    return _onednn(left, right, bias) if pays else None
+    return onednn_product(left, right, bias) if pays else None
 
 
 def _returning(product: Product, torchs: Any, keys: Any, *args: Tensor, **options: Any) -> Any:
@@ -135,36 +138,3 @@ def flushing_denormals() -> Iterator[None]:
         yield
     finally:
         torch.set_flush_denormal(flushed_before)
-
-
-class ChannelsLast(TorchFunctionMode):
-    """Feeds convolutions images with their channels last, as oneDNN and pooling like them.
-
-    Other operators keep that layout by themselves. Only `view` can tell the difference, so where
-    the layout rules a view out, it copies.
-    """
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func is torch.conv2d and args and args[0].ndim == 4:
-            args = (args[0].to(memory_format=torch.channels_last), *args[1:])
-        elif func in (Tensor.view, Tensor.view_as) and not args[0].is_contiguous():
-            with suppress(RuntimeError):
-                return func(*args, **kwargs or {})
-            args = (args[0].contiguous(), *args[1:])
-        return func(*args, **kwargs or {})
-
-
-def layout_mode(
-    model: nn.Module, config: JobConfig, device: torch.device
-) -> AbstractContextManager[Any]:
-    """What to run the model and its loss in. A compiled model chooses its layouts itself."""
-    convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
-    suits = convolves and not scripted and device.type == "cpu" and not config.compile
-    return ChannelsLast() if suits and fast_paths_allowed() else nullcontext()

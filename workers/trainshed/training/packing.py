@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from trainshed.torch_private import sparse_parts
 from trainshed_core.errors import JobError
 
 Tensors = dict[str, torch.Tensor]
@@ -42,8 +43,7 @@ def pack(value: Any, where: str, *, copy: bool = True) -> Tensors:
         if isinstance(item, torch.Tensor):
             if not item.is_sparse:
                 return {"tensor": keep(item)}
-            # Coalescing would reorder later sums, and so change their rounding.
-            return {"sparse": [keep(item._indices()), keep(item._values()), item.shape]}
+            return {"sparse": [*map(keep, sparse_parts(item)), item.shape]}
         if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
             return {"numpy": [keep(torch.from_numpy(item.copy())), False]}
         if isinstance(item, Mapping):

@@ -1,21 +1,24 @@
 """A pass over data that changes no weights, as validation, evaluation and inference make."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
 from trainshed.components.base import Term
-from trainshed.data.base import Batch, BatchSource
-from trainshed.training.forward import DummyBatches, Forward, layout_for
-from trainshed.training.run import RankRun, hooks
+from trainshed.data.base import Batch
+from trainshed.training.batches import Batches
+from trainshed.training.forward import Result
+from trainshed.training.hooks import Hooks
+from trainshed.training.reporter import Reporter
+from trainshed.training.signals import Signals
 from trainshed.training.sums import LossSums
 from trainshed_core.at import At, Frame, Operation
+from trainshed_core.protocol import Progress
 
-AGREE_EVERY_BATCHES = 16
+SYNC_EVERY_BATCHES = 16
 """How often ranks that need nothing else from each other ask whether to suspend."""
 
-Result = tuple[Batch, Any, dict[str, Term]]
+Scored = tuple[Batch, Any, dict[str, Term]]
 """A micro-batch, the model's output for it, and the loss's terms."""
 
 
@@ -24,56 +27,64 @@ class SuspendedMidwayError(Exception):
 
 
 class Pass:
-    """Puts a feed through the model in order, with batch hooks and progress."""
+    """Puts batches through the model in order, with batch hooks and progress."""
 
     def __init__(
-        self, run: RankRun, forward: Forward, feed: BatchSource, operation: Operation
+        self,
+        hooks: Hooks,
+        forward: Callable[[Batch], Result],
+        batches: Batches,
+        operation: Operation,
+        signals: Signals,
+        reporter: Reporter,
     ) -> None:
-        self._run, self._forward, self._feed = run, forward, feed
-        self._layout = layout_for(run.config, run.sync.group, training=False)
-        self._filler = DummyBatches(run.sync, feed, self._layout)
-        self._on_start = hooks(run.listeners, "on_batch_start", operation)
-        self._on_end = hooks(run.listeners, "on_batch_end", operation)
+        self._hooks, self._forward, self._batches = hooks, forward, batches
+        self._signals, self._reporter, self.operation = signals, reporter, operation
+        self._on_start = hooks.find("on_batch_start", operation)
+        self._on_end = hooks.find("on_batch_end", operation)
         self._in_training = operation is Operation.TRAINING_VALIDATION
-        # A validation that is given up is made again, and no listener may see a batch twice.
-        self._may_suspend = not (self._in_training and (self._on_start or self._on_end))
 
     def results(
-        self, at: At, limit: int | None = None, *, quiet: bool = False
-    ) -> Iterator[Result | None]:
+        self, at: At, limit: int | None = None, *, quiet: bool = False, may_suspend: bool = True
+    ) -> Iterator[Scored | None]:
         """This rank's micro-batches, with a None after each global batch. `quiet` calls no hook."""
-        run = self._run
-        batches = self._count(limit)
+        run, hooks = self._hooks.run, self._hooks
         name = "validation" if self._in_training else "batch"
-        run.model.eval()
-        for index, share in enumerate(islice(self._feed.local_batches(self._layout, 0), limit)):
+        # A validation that is given up is made again, and no listener may see a batch twice.
+        if self._in_training and (self._on_start or self._on_end):
+            may_suspend = False
+        for index, local in enumerate(islice(self._batches.of_epoch(0), limit)):
             run.at = at.copy(frame=Frame(name, index))
-            run.batches = share.batches
-            run.call(() if quiet else self._on_start)
-            sums = LossSums.zero({})
-            fillers = self._filler(share)
-            for batch in share.batches:
+            run.batches = local.batches
+            hooks.call(() if quiet else self._on_start)
+            sums = LossSums()
+            dummies = self._batches.dummies(local)
+            for batch in local.batches:
                 run.output, terms = self._forward(batch)
                 if terms and self._on_end:
                     sums.add(terms)
                 yield batch, run.output, terms
-            for batch in fillers:
+            for batch in dummies:
                 self._forward(batch)
             if self._on_end and not quiet:
                 run.local_losses = sums.means() if sums.coefficients else {}
-                run.call(self._on_end)
+                hooks.call(self._on_end)
             run.batches, run.output = (), None
             yield None
             if not quiet:
-                run.report((index + 1) / batches if batches and not self._in_training else None)
-            if (index + 1) % AGREE_EVERY_BATCHES == 0 and self._may_suspend and not share.last:
-                run.control.agree()
-                if run.control.suspending:
+                self._report(run.at, index + 1, limit)
+            if (index + 1) % SYNC_EVERY_BATCHES == 0 and may_suspend and not local.last:
+                self._signals.sync(f"{name} {index}")
+                if self._signals.suspending:
                     raise SuspendedMidwayError
         run.at = at
 
-    def _count(self, limit: int | None) -> int | None:
-        if self._feed.rows is None:
-            return limit
-        batches = math.ceil(self._feed.rows / self._layout.batch_size)
-        return min(batches, limit or batches)
+    def _report(self, at: At, batches: int, limit: int | None) -> None:
+        last = self._reporter.progress
+        if self._in_training:  # Only the place moves on.
+            self._reporter.progress = last and Progress(at, last.done, last.total_iterations)
+            return
+        rows = self._batches.rows
+        total = limit if rows is None else self._batches.spec.batch_count(rows)
+        total = total and min(total, limit or total)
+        self._reporter.progress = Progress(at, batches / total if total else None, None)

@@ -1,8 +1,9 @@
-"""The `Run` that listeners are given, and the calling of their hooks."""
+"""The `Run` that job code is given."""
 
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NoReturn, SupportsFloat
@@ -11,54 +12,41 @@ import torch
 from torch import nn
 
 from trainshed.data.base import Batch
-from trainshed.listener import Listener, Run, UpdateTime, Weighted
-from trainshed.training.control import Control
-from trainshed.training.position import TrainState
+from trainshed.listener import Loss, UpdateTime, Weighted
+from trainshed.training.collectives import FAILING, Collectives
 from trainshed.training.reporter import Reporter
+from trainshed.training.signals import Signals
+from trainshed.training.state import TrainState
 from trainshed.training.sums import ratio
-from trainshed.training.sync.base import Sync
 from trainshed_core.at import At, Frame, Operation
 from trainshed_core.config import JobConfig
 from trainshed_core.errors import JobError
-from trainshed_core.protocol import AttemptSpec, Progress
-
-Hook = Callable[[Run, At], None]
+from trainshed_core.protocol import AttemptSpec
 
 _MAX_REASON = 1000
 
 
-def hooks(
-    listeners: Sequence[Listener], name: str, operation: Operation | None = None
-) -> list[Hook]:
-    """The listeners' methods of that name which do something, for `operation` if it is given."""
-    found = [
-        getattr(listener, name)
-        for listener in listeners
-        if operation is None or operation in listener.operations
-    ]
-    return [
-        hook for hook in found if getattr(hook, "__func__", None) is not getattr(Listener, name)
-    ]
-
-
 class RankRun:
-    """`trainshed.Run` documents what listeners may use. The rest is the loop's."""
+    """Implements `trainshed.Run`, which documents it. The loop sets the attributes as it goes."""
 
     def __init__(
         self,
         spec: AttemptSpec,
         config: JobConfig,
         model: nn.Module,
-        listeners: Sequence[Listener],
-        sync: Sync,
+        collectives: Collectives,
+        signals: Signals,
         reporter: Reporter,
-        position: TrainState,
+        state: TrainState,
     ) -> None:
+        self._collectives, self._signals = collectives, signals
+        self._reporter, self._state = reporter, state
+        self._thread = threading.get_native_id()
         self.job_id, self.attempt, self.config = spec.job_id, spec.attempt, config
-        self.rank, self.world_size, self.device = spec.rank, spec.world_size, sync.group.device
+        self.rank, self.world_size, self.device = spec.rank, spec.world_size, collectives.device
         self.artifact_dir = Path(spec.artifact_dir)
-        self.model: Any = model
-        self.optimizer: Any = None
+        self.model = model
+        self.optimizers: Mapping[str, torch.optim.Optimizer] = {}
         self.total_iterations: int | None = None
         self.batches: Sequence[Batch] = ()
         self.output: Any = None
@@ -66,34 +54,19 @@ class RankRun:
         self.settled_loss: tuple[At, float] | None = None
         self.update_time = UpdateTime(0, 0.0, 0.0, 0.0)
 
-        self.listeners = listeners
-        self.sync = sync
-        self.reporter = reporter
-        self.position = position
-        self.control = Control(reporter.link, sync, position, spec.scale_changes)
-        self._thread = threading.get_native_id()
-        self.at = self.place(position.iteration, Operation(config.operation))
+        self.at = self.place(state.iteration, Operation(config.operation))
         """Where the loop is: the tag of what is logged or raised now."""
+        self.muted = False
+        """Whether what is logged now is dropped, as it comes from rows that do not count."""
+        self.on_optimize: Callable[[str, Loss, SupportsFloat | None, bool], float] | None = None
+        self.averaged_weights: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def place(self, iteration: int, operation: Operation, frame: Frame | None = None) -> At:
-        return At(self.position.epoch, iteration, self.rank, self._thread, frame, operation)
+        return At(self._state.epoch, iteration, self.rank, self._thread, frame, operation)
 
-    def call(self, hooks: Sequence[Hook]) -> None:
-        for hook in hooks:
-            hook(self, self.at)
-
-    def announce(self, name: str, at: At) -> None:
-        """Call a hook that is not a batch's, and learn whether any rank was stopped in it."""
-        self.at = at
-        self.call(hooks(self.listeners, name))
-        self.control.agree()
-
-    def report(self, done: float | None = None) -> None:
-        """Say that the rank has got to `at`. In training, `done` follows from the position."""
-        total = self.total_iterations
-        if total and self.config.operation == "training":
-            done = min(self.position.iteration / total, 1.0)
-        self.reporter.progress = Progress(self.at, done, total)
+    @property
+    def optimizer(self) -> torch.optim.Optimizer | None:
+        return next(iter(self.optimizers.values()), None)
 
     @property
     def batch(self) -> Batch | None:
@@ -101,48 +74,65 @@ class RankRun:
 
     @property
     def loss(self) -> float:
-        return float(self.position.loss)
+        return float(self._state.loss)
 
     @property
     def local_loss(self) -> float:
-        return float(self.local_losses["loss"].value) if self.local_losses else math.nan
+        return float(self.local_losses["loss"].value) if "loss" in self.local_losses else math.nan
 
     @property
     def epoch_loss(self) -> Weighted:
-        weight = self.position.epoch_weight
-        return Weighted(ratio(self.position.epoch_total, weight), weight)
+        weight = self._state.epoch_weight
+        return Weighted(ratio(self._state.epoch_total, weight), weight)
 
     @property
     def metrics(self) -> Mapping[str, float]:
-        return MappingProxyType(self.position.metrics)
+        return MappingProxyType(self._state.metrics)
 
     def log(self, name: str, value: SupportsFloat, weight: SupportsFloat = 1.0) -> None:
-        self.reporter.log(name, value, weight, self.at)
+        if not self.muted:
+            self._reporter.log(name, value, weight, self.at)
+
+    def optimize(
+        self,
+        name: str,
+        loss: Loss,
+        weight: SupportsFloat | None = None,
+        *,
+        retain_graph: bool = False,
+    ) -> Any:
+        if self.on_optimize is None:
+            raise JobError("run.optimize: only the train_step of the config's `step` may call it")
+        return self.on_optimize(name, loss, weight, retain_graph)
 
     def latest(self, name: str, operation: Operation) -> float | None:
-        series = self.reporter.series.get((name, operation))
+        self._collectives.check_in(f'run.latest("{name}")')
+        series = self._reporter.series.get((name, operation))
         mine = series.iteration if series else -1
-        newest = max(self.sync.sum(self.sync.group.one_hot(mine)))
+        newest = max(self._collectives.gather_number(mine))
         if newest < 0:
             return None
         sums = series.sums() if series and mine == newest else (0.0, 0.0, 0.0, 0)
-        weighted, weight, total, count = self.sync.sum(sums)
+        weighted, weight, total, count = self._collectives.sum(sums)
         return weighted / weight if weight and count > 1 else total / count
 
     def sum_over_ranks(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self.sync.group.sum_tensor(torch.as_tensor(tensor))
+        tensor = torch.as_tensor(tensor)
+        self._collectives.check_in(f"run.sum_over_ranks of {tensor.dtype}{list(tensor.shape)}")
+        return self._collectives.sum_tensor(tensor)
 
     def scale_learning_rate(self, factor: float) -> None:
         if not 0 <= (factor := float(factor)) < math.inf:
             raise JobError(f"run.scale_learning_rate({factor}): the factor must be finite and >= 0")
-        self.position.listener_scale *= factor
+        self._collectives.check_in(f"run.scale_learning_rate({factor})")
+        self._state.listener_scale *= factor
 
     def stop(self, reason: str = "stopped by a listener") -> None:
-        self.control.ask_to_stop(str(reason)[:_MAX_REASON])
+        self._signals.ask_to_stop(str(reason)[:_MAX_REASON])
 
     def fail(self, message: str, at: At | None = None) -> NoReturn:
         self.at = at or self.at
-        self.reporter.flush()
+        self._reporter.flush()
         # The first failure ends the gang, so no rank fails before all have sent their events.
-        self.sync.sum([0.0])
+        self._collectives.check_in(FAILING)
         raise JobError(message)

@@ -4,19 +4,20 @@ On a CPU the numbers are floats. On a GPU they stay tensors, as reading one wait
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from trainshed.components.base import Scalar, Term
 from trainshed.listener import Weighted
-from trainshed.training.group import Group
+from trainshed.training.collectives import Collectives
 from trainshed_core.errors import JobError
 
 MAX_TERMS = 200
 
 
-def plain(number: Scalar) -> Scalar:
+def to_scalar(number: Scalar) -> Scalar:
+    """A float, or for a number on a GPU a tensor with no axes and no graph."""
     if isinstance(number, torch.Tensor):
         return float(number.item()) if number.is_cpu else number.detach().reshape(()).float()
     return float(number)
@@ -31,39 +32,40 @@ def ratio(total: Scalar, weight: Scalar) -> Scalar:
 
 @dataclass(slots=True)
 class LossSums:
-    coefficients: dict[str, float]
+    coefficients: dict[str, float] = field(default_factory=dict)
     """By the terms' names."""
-    totals: list[Scalar]
-    weights: list[Scalar]
-
-    @classmethod
-    def zero(cls, coefficients: dict[str, float]) -> "LossSums":
-        return cls(coefficients, [0.0] * len(coefficients), [0.0] * len(coefficients))
+    totals: list[Scalar] = field(default_factory=list)
+    weights: list[Scalar] = field(default_factory=list)
 
     def add(self, terms: Mapping[str, Term]) -> None:
         """The first terms that are added to empty sums settle the names."""
         if not self.coefficients:
             if len(terms) > MAX_TERMS:
                 raise JobError(f"loss: it has {len(terms)} named terms; the most is {MAX_TERMS}")
-            self.coefficients = {name: term.coefficient for name, term in terms.items()}
-            self.totals, self.weights = [0.0] * len(terms), [0.0] * len(terms)
-        if terms.keys() != self.coefficients.keys():
-            raise JobError(
-                f"loss: one batch has the terms {list(self.coefficients)} and another has "
-                f"{list(terms)}; return the same names on every batch, with 0 for an absent one"
-            )
+            self.take_names({name: term.coefficient for name, term in terms.items()})
+        self.expect_names(terms)
         for index, name in enumerate(self.coefficients):
-            self.totals[index] = self.totals[index] + plain(terms[name].total)
-            self.weights[index] = self.weights[index] + plain(terms[name].weight)
+            self.totals[index] = self.totals[index] + to_scalar(terms[name].total)
+            self.weights[index] = self.weights[index] + to_scalar(terms[name].weight)
 
-    def agree_on_names(self, group: Group) -> None:
+    def agree_on_names(self, collectives: Collectives) -> None:
         """A rank that has had no rows learns the names from one that has."""
-        named = [names for names in group.gather(self.coefficients) if names]
+        named = [names for names in collectives.gather(self.coefficients) if names]
         if any(list(names) != list(named[0]) for names in named):
             raise JobError("loss: its terms have other names on one device than on another")
         if named and not self.coefficients:
-            self.coefficients = named[0]
-            self.totals, self.weights = [0.0] * len(named[0]), [0.0] * len(named[0])
+            self.take_names(named[0])
+
+    def take_names(self, coefficients: dict[str, float]) -> None:
+        self.coefficients = coefficients
+        self.totals, self.weights = [0.0] * len(coefficients), [0.0] * len(coefficients)
+
+    def expect_names(self, names: Mapping[str, object]) -> None:
+        if names.keys() != self.coefficients.keys():
+            raise JobError(
+                f"loss: one batch has the terms {list(self.coefficients)} and another has "
+                f"{list(names)}; return the same names on every batch, with 0 for an absent one"
+            )
 
     def numbers(self) -> list[Scalar]:
         return self.totals + self.weights

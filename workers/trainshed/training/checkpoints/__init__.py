@@ -1,1 +1,1 @@
-"""Checkpoints: two safetensors files, the same for every device count and sync strategy."""
+"""Checkpoints: two safetensors files, the same for every device count and reducer."""

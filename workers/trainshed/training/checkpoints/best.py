@@ -1,45 +1,50 @@
 """Which checkpoint is the best one."""
 
 import math
+from collections.abc import Callable
 
 from trainshed.components.evaluators import higher_is_better
-from trainshed.listeners.early_stopping import EarlyStopping
-from trainshed.training.run import RankRun
+from trainshed.training.state import TrainState
 from trainshed_core.at import Operation
+from trainshed_core.config import JobConfig
+from trainshed_core.config.listeners import EarlyStoppingConfig
 from trainshed_core.errors import JobError, did_you_mean
 
 
 class Best:
     """Follows `checkpoints.best`, else early stopping's metric, else the validation loss."""
 
-    def __init__(self, run: RankRun) -> None:
-        self._run = run
-        self._stoppers = [x for x in run.listeners if isinstance(x, EarlyStopping)]
-        self._metric, self.operation = "loss", Operation.TRAINING_VALIDATION
-        mode: str | None = None
-        if best := run.config.checkpoints.best:
-            self._metric, mode = best.metric, best.mode
-        elif self._stoppers:
-            first = self._stoppers[0]
-            self._metric, self.operation, mode = first.metric, first.operation, first.mode
-        rising = mode == "max" if mode else higher_is_better(run.config, self._metric)
+    def __init__(
+        self, config: JobConfig, state: TrainState, latest: Callable[[str, Operation], float | None]
+    ) -> None:
+        """`latest` gives the whole job's newest value of a series."""
+        self._state, self._latest = state, latest
+        stoppers = [each for each in config.listeners if isinstance(each, EarlyStoppingConfig)]
+        self._rule = rule = config.checkpoints.best or next(iter(stoppers), None)
+        self._metric = rule.metric if rule else "loss"
+        self._operation = Operation(getattr(rule, "operation", Operation.TRAINING_VALIDATION))
+        if (self._metric, self._operation) == ("loss", Operation.TRAINING):
+            self._metric = "epoch_loss"
+        mode = rule.mode if rule else "min"
+        rising = mode == "max" if mode else higher_is_better(config, self._metric)
         self._sign = -1 if rising else 1
 
-    def improved(self) -> bool:
-        """Whether the metric's newest value is its best so far. Every rank must call it."""
-        position = self._run.position
-        value = self._run.latest(self._metric, self.operation)
+    def improved(self, operation: Operation) -> bool:
+        """Whether `operation` has just given the best value so far. Every rank must call it."""
+        if operation is not self._operation:
+            return False
+        state = self._state
+        value = self._latest(self._metric, operation)
+        if value is None and self._rule is None:  # A step's validation need not give a loss.
+            return False
         if value is None:
             raise JobError(
                 f'checkpoints.best.metric: the job\'s validation logs no "{self._metric}", only '
-                f"{', '.join(position.metrics)}{did_you_mean(self._metric, position.metrics)}"
+                f"{', '.join(state.metrics)}{did_you_mean(self._metric, state.metrics)}"
             )
-        if math.isnan(value) or (
-            position.best is not None and self._sign * value >= self._sign * position.best
-        ):
+        if math.isnan(value):
             return False
-        position.best = value
+        if state.best is not None and self._sign * value >= self._sign * state.best:
+            return False
+        state.best = value
         return True
-
-    def stopped_early(self) -> bool:
-        return any(stopper.stopped for stopper in self._stoppers)

@@ -70,7 +70,7 @@ class InputRecord:
 
     def _inputs(self) -> Iterator["_Input"]:
         """The job's code and data files, and the files that its data factory is given."""
-        data = self._spec.config["data"] or {}
+        data = self._spec.config.get("data") or {}
         for field, source, place in find_texts(self._spec.config):
             if is_upload(Path(source)) or not (field == "code" or field.startswith("data.")):
                 continue

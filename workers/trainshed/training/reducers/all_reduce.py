@@ -1,6 +1,6 @@
 """Whole weights on every rank, and gradients summed by torch.distributed (gloo or NCCL)."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from functools import partial
 
 import torch
@@ -8,12 +8,14 @@ import torch.distributed as dist
 from torch import nn
 
 from trainshed.components.base import Scalar
-from trainshed.training.group import Group
+from trainshed.training.collectives import Collectives
+from trainshed.training.reducers.base import Parameters, Reducer, stacked
 from trainshed.training.sums import MAX_TERMS
-from trainshed.training.sync.base import Buffers, Sync, sparse_parameters
+from trainshed.training.tensors import laid_out_like
 
 BUCKET_BYTES = 25 << 20
 """A full bucket is sent while the backward pass goes on. A smaller model makes one message."""
+_WIDE = (torch.float32, torch.float64)
 
 
 class _Bucket:
@@ -37,30 +39,45 @@ class _Bucket:
         return dist.all_reduce(self.flat, async_op=True)  # type: ignore[no-any-return]
 
 
-class DistributedSync(Sync):
+class AllReduce(Reducer):
     """Buckets go out in a fixed order, so ranks that use other parameters still match up."""
 
-    def __init__(self, model: nn.Module, group: Group) -> None:
-        super().__init__(model, group)
-        self._buffers = Buffers(model)
-        self._sparse = sparse_parameters(model)
-        skipped = set(self._sparse)
-        dense = [p for p in reversed(self.parameters.values()) if p not in skipped]
+    def __init__(
+        self,
+        parameters: Parameters,
+        collectives: Collectives,
+        sparse: Collection[torch.Tensor],
+        *,
+        lend: bool,
+    ) -> None:
+        """With `lend`, each `.grad` is a view of its bucket, which the next update overwrites."""
+        super().__init__(parameters, collectives)
+        self._lend = lend
+        self._sparse = [p for p in parameters.values() if p in sparse]
+        dense = [p for p in reversed(parameters.values()) if p not in sparse]
         runs = _runs(dense)
-        last = runs.pop() if runs and runs[-1][0].dtype == torch.float32 else []
+        # The loss's sums and the flags travel with the last gradients, if their type is fit for it.
+        last = runs.pop() if runs and runs[-1][0].dtype in _WIDE else []
         self._early = [_Bucket(run, run[0].detach()) for run in runs]
-        float32 = torch.empty(0, dtype=torch.float32, device=group.device)
-        self._last = _Bucket(last, float32, spare=len(dense) + 2 + 2 * MAX_TERMS)
+        like = last[0].detach() if last else torch.empty(0, device=collectives.device)
+        self._last = _Bucket(last, like, spare=len(dense) + 2 + 2 * MAX_TERMS)
         self._buckets = [*self._early, self._last]
         self._dense = [p for bucket in self._buckets for p in bucket.parameters]
         self._sent: list[dist.Work] = []
         self._armed = self._stale = False
-        for bucket in self._early:
-            for parameter in bucket.parameters:
-                parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, bucket))
         self._arrived: set[torch.Tensor] = set()
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, bucket))
+            for bucket in self._early
+            for parameter in bucket.parameters
+            if parameter.requires_grad
+        ]
 
-    def before_backward(self, last: bool) -> None:
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def before_backward(self, *, last: bool, dummy: bool) -> None:
         self._armed = last
 
     def _on_gradient(self, bucket: _Bucket, parameter: torch.Tensor) -> None:
@@ -78,9 +95,9 @@ class DistributedSync(Sync):
     def after_backward(self) -> None:
         self._sent += [bucket.send() for bucket in self._early[len(self._sent) :]]
 
-    def reduce(self, sums: list[Scalar], news: bool) -> tuple[list[Scalar], bool]:
-        flags = [float(news), float(self._stale), *(float(p.grad is not None) for p in self._dense)]
-        sums, (any_news, stale, *used) = self._send_last(sums, flags)
+    def reduce(self, sums: list[Scalar], flag: bool) -> tuple[list[Scalar], bool]:
+        flags = [float(flag), float(self._stale), *(float(p.grad is not None) for p in self._dense)]
+        sums, (flagged, stale, *used) = self._send_last(sums, flags)
         for work in self._sent:
             work.wait()
         if stale:
@@ -88,19 +105,21 @@ class DistributedSync(Sync):
                 work.wait()
         views = (view for bucket in self._buckets for view in bucket.views)
         for parameter, view, users in zip(self._dense, views, used, strict=True):
-            parameter.grad = _laid_out_like(parameter, view) if users else None
+            if users:
+                parameter.grad = laid_out_like(parameter, view if self._lend else view.clone())
+            else:
+                parameter.grad = None
         self._reduce_sparse()
-        self.group.broadcast(self._buffers())
         self._reset()
-        return sums, any_news > 0
+        return sums, flagged > 0
 
     def _send_last(
         self, sums: list[Scalar], flags: list[float]
     ) -> tuple[list[Scalar], list[float]]:
-        device, count = self.group.device, len(sums)
+        device, count = self.collectives.device, len(sums)
         if device.type == "cpu":
             tally = self._last.spare[: count + len(flags)]
-            tally.copy_(torch.tensor([*sums, *flags]))
+            tally.copy_(torch.tensor([*sums, *flags], dtype=tally.dtype))
             self._last.send().wait()
             numbers = tally.tolist()
             return numbers[:count], numbers[count:]
@@ -108,14 +127,14 @@ class DistributedSync(Sync):
         tally = self._last.spare[:count]
         tally.copy_(stacked(sums, device))
         self._sent.append(work := self._last.send())
-        flags = self.sum(flags)
+        flags = self.collectives.sum(flags)
         work.wait()
         return list(tally.clone().unbind()), flags
 
     def _reduce_sparse(self) -> None:
         if not self._sparse:
             return
-        ranks = self.group.gather([p.grad for p in self._sparse])
+        ranks = self.collectives.gather([p.grad for p in self._sparse])
         for parameter, gradients in zip(self._sparse, zip(*ranks, strict=True), strict=True):
             if present := [gradient for gradient in gradients if gradient is not None]:
                 # A table that is also used as a matrix has a dense gradient, which must come first.
@@ -127,21 +146,6 @@ class DistributedSync(Sync):
         self._arrived.clear()
         for bucket in self._early:
             bucket.missing = len(bucket.parameters)
-
-
-def stacked(numbers: Sequence[Scalar], device: torch.device) -> torch.Tensor:
-    """One tensor on `device`. Floats are filled in there, since a copy from the host would wait."""
-    return torch.stack(
-        [
-            number if isinstance(number, torch.Tensor) else torch.full((), number, device=device)
-            for number in numbers
-        ]
-    )
-
-
-def _laid_out_like(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-    """Fused optimizers walk a parameter and its gradient in memory order."""
-    return gradient if parameter.is_contiguous() else torch.empty_like(parameter).copy_(gradient)
 
 
 def _runs(parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:
@@ -156,4 +160,4 @@ def _runs(parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:
         if sizes[dtype] >= BUCKET_BYTES:
             full.append(filling.pop(dtype))
             sizes[dtype] = 0
-    return full + sorted(filling.values(), key=lambda run: run[0].dtype == torch.float32)
+    return full + sorted(filling.values(), key=lambda run: run[0].dtype in _WIDE)

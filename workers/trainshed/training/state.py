@@ -1,7 +1,8 @@
 """Where a job stands, and what follows from that and its config."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from trainshed.components.base import Scalar
 from trainshed_core.config import JobConfig
@@ -38,12 +39,11 @@ class TrainState:
     listener_scale: float = 1.0
     """The product of the listeners' `scale_learning_rate` factors."""
     stop_reason: str | None = None
-    stopped_early: bool = False
 
-    def stored(self) -> "TrainState":
+    def state_dict(self) -> dict[str, Any]:
         """With its numbers read off the device."""
         total, weight = float(self.epoch_total), float(self.epoch_weight)
-        return replace(self, epoch_total=total, epoch_weight=weight, loss=float(self.loss))
+        return asdict(replace(self, epoch_total=total, epoch_weight=weight, loss=float(self.loss)))
 
     def forked(self) -> "TrainState":
         """The same place in the data, for a job with listeners and a schedule of its own."""

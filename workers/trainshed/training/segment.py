@@ -8,13 +8,13 @@ import ctypes
 import mmap
 import os
 import select
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import torch
-
-from trainshed.training.group import Group, PeerLostError
 
 SPIN_SECONDS = 0.02
 """Ranks mostly arrive within this of each other. One that sleeps comes back to a cold core."""
@@ -26,6 +26,10 @@ Address = tuple[int, int, int]
 """A process, one of its descriptors, and that file's inode."""
 
 
+class PeerLostError(ConnectionError):
+    """Another rank has gone."""
+
+
 class Segment:
     def __init__(self, memory: mmap.mmap, rounds: list[tuple[int, int]]) -> None:
         self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
@@ -34,10 +38,14 @@ class Segment:
             readable = select.poll()
             readable.register(incoming, select.POLLIN)
             self._rounds.append((outgoing, incoming, readable))
-        os.register_at_fork(after_in_child=self._let_go)
+        os.register_at_fork(after_in_child=self._close_pipes)
 
-    def _let_go(self) -> None:
-        """A data loader's process must not keep a dead rank's pipes open."""
+    def close(self) -> None:
+        self._close_pipes()
+        del self.bytes
+
+    def _close_pipes(self) -> None:
+        """Also runs after a fork: a data loader must not keep a dead rank's pipes open."""
         for outgoing, incoming, _ in self._rounds:
             os.close(outgoing)
             os.close(incoming)
@@ -70,28 +78,28 @@ def publish(shared: torch.Tensor, source: torch.Tensor) -> None:
         ctypes.memmove(target + start, origin + start, min(WRITE_BYTES, size - start))
 
 
-def open_segment(group: Group, size: int) -> Segment | None:
+def open_segment(
+    rank: int, ranks: int, gather: Callable[[Any], list[Any]], size: int
+) -> Segment | None:
     """Every rank must call it. All get None if any cannot have the memory."""
-    distances = [2**k for k in range((group.size - 1).bit_length())]
+    distances = [2**k for k in range((ranks - 1).bit_length())]
     with ExitStack() as lent, ExitStack() as kept:
         pipes = [os.pipe() for _ in distances]
         for incoming, outgoing in pipes:
             kept.callback(os.close, incoming)
             lent.callback(os.close, outgoing)
         offer = {"pipes": [_address(outgoing) for _, outgoing in pipes], "memory": None}
-        if group.rank == 0 and (created := _create(size)) is not None:
+        if rank == 0 and (created := _create(size)) is not None:
             lent.callback(os.close, created)
             offer["memory"] = _address(created)  # type: ignore[assignment]
-        offers = group.gather(offer)
+        offers = gather(offer)
         if offers[0]["memory"] is None:
             return None
 
         rounds, memory = [], None
         try:
             for k, distance in enumerate(distances):
-                outgoing = _open(
-                    offers[(group.rank + distance) % group.size]["pipes"][k], os.O_WRONLY
-                )
+                outgoing = _open(offers[(rank + distance) % ranks]["pipes"][k], os.O_WRONLY)
                 kept.callback(os.close, outgoing)
                 rounds.append((outgoing, pipes[k][0]))
             descriptor = _open(offers[0]["memory"], os.O_RDWR)
@@ -99,7 +107,7 @@ def open_segment(group: Group, size: int) -> Segment | None:
             memory = mmap.mmap(descriptor, size)
         except OSError:
             pass  # Another container on this host, say.
-        if group.sum([memory is None])[0] or memory is None:
+        if any(gather(memory is None)) or memory is None:
             return None
         kept.pop_all()
         return Segment(memory, rounds)

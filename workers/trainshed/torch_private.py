@@ -1,0 +1,70 @@
+"""Every private name of torch that Trainshed uses, each with a way out for when it is gone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def add_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    _each("add_", targets, sources)
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    _each("copy_", targets, sources)
+
+
+def multiply_each(targets: Sequence[Tensor], factor: float | Tensor) -> None:
+    _each("mul_", targets, factor)
+
+
+def lerp_each(targets: Sequence[Tensor], sources: Sequence[Tensor], weight: float) -> None:
+    _each("lerp_", targets, sources, weight)
+
+
+def _each(method: str, targets: Sequence[Tensor], *arguments: Any) -> None:
+    """Call an in-place method of many tensors, in one kernel where torch has one."""
+    if not targets:
+        return
+    if at_once := getattr(torch, f"_foreach_{method}", None):
+        at_once(targets, *arguments)
+        return
+    for index, target in enumerate(targets):
+        getattr(target, method)(*(a[index] if isinstance(a, Sequence) else a for a in arguments))
+
+
+def has_no_memory(tensor: Tensor) -> bool:
+    """Whether it is the tensor of zeros that autograd gives for a function with no slope."""
+    check = getattr(tensor, "_is_zerotensor", None)
+    return check() if check else not tensor.is_sparse and tensor.data_ptr() == 0
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values, uncoalesced if possible: coalescing changes how later sums round."""
+    if hasattr(tensor, "_indices") and hasattr(tensor, "_values"):
+        return tensor._indices(), tensor._values()
+    tensor = tensor.coalesce()
+    return tensor.indices(), tensor.values()
+
+
+def buffer_slots(module: nn.Module) -> dict[str, bool]:
+    """The module's own buffers, also those that are None, and whether each is persistent."""
+    own = vars(module)
+    if "_buffers" in own and "_non_persistent_buffers_set" in own:
+        transient = own["_non_persistent_buffers_set"]
+        return {name: name not in transient for name in own["_buffers"].keys()}  # noqa: SIM118
+    stored = module.state_dict()
+    return {name: name in stored for name, _ in module.named_buffers(recurse=False)}
+
+
+def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """`left @ right + bias`. Its caller first checks that this exists and is right."""
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+def is_compiler_error(error: BaseException) -> bool:
+    """Whether torch.compile's backend raised it. What tracing finds in the model is not that."""
+    names = {kind.__name__ for kind in type(error).__mro__}
+    module = type(error).__module__
+    return "BackendCompilerFailed" in names or module.startswith(("torch._inductor", "triton"))

@@ -1,0 +1,109 @@
+"""Takes checkpoints."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainshed.training import randomness
+from trainshed.training.checkpoints.delivery import Delivery
+from trainshed.training.checkpoints.files import STATE_FILE
+from trainshed.training.checkpoints.formats import FORMAT
+from trainshed.training.checkpoints.stateful import Entries, recipe_of
+from trainshed.training.checkpoints.triggers import Triggers
+from trainshed.training.checkpoints.writer import Files, Writer
+from trainshed.training.collectives import Collectives
+from trainshed.training.modules import JobModules
+from trainshed.training.packing import copied, pack
+from trainshed.training.reporter import Reporter
+from trainshed.training.state import TrainState
+from trainshed.training.tensors import local_shard
+from trainshed_core.at import At
+from trainshed_core.config import JobConfig
+from trainshed_core.protocol import MODEL_FILE, AttemptSpec, CheckpointPart
+
+
+class Checkpointer:
+    """Copies the job's state while the ranks rest, and leaves the writing to a thread."""
+
+    def __init__(
+        self,
+        spec: AttemptSpec,
+        config: JobConfig,
+        *,
+        state: TrainState,
+        modules: JobModules,
+        entries: Entries,
+        delivery: Delivery,
+        triggers: Triggers,
+        fitted: dict[str, Any],
+        collectives: Collectives,
+        reporter: Reporter,
+        writer: Writer,
+    ) -> None:
+        self._spec, self._config, self._state, self._modules = spec, config, state, modules
+        self._entries, self._delivery, self._triggers = entries, delivery, triggers
+        self._fitted, self._collectives = fitted, collectives
+        self._reporter, self._writer = reporter, writer
+        self._number = 0
+        self._infinite_at_start = self._not_finite()
+
+    def take(self, at: At, *, even_if_diverged: bool = False) -> bool:
+        """Every rank must call it. Takes none and returns False if the weights have diverged."""
+        state, is_best = self._state, self._triggers.is_best
+        self._writer.wait()
+        self._triggers.before_snapshot()
+        own = {name: e.stateful.state_dict() for name, e in self._entries.items() if e.per_rank}
+        own["generators"] = randomness.get_state(self._collectives.device)
+        own["sound"] = self._not_finite() <= self._infinite_at_start
+        ranks = self._collectives.gather(own, "the job's state")
+        if not (even_if_diverged or all(rank["sound"] for rank in ranks)):
+            return False
+        files = self._snapshot(ranks)
+        part = CheckpointPart(
+            self._number,
+            at,
+            self._reporter.logged,
+            str(Path(self._spec.work_dir, f"checkpoint-{self._number}-rank-{at.rank}")),
+            files=[],
+            best=is_best,
+            metrics=dict(state.metrics) if state.validated == state.iteration else {},
+        )
+        self._writer.start(part, files, barrier=lambda: self._collectives.check_in("a checkpoint"))
+        self._number += 1
+        self._triggers.after_snapshot()
+        return True
+
+    def _snapshot(self, ranks: list[dict[str, Any]]) -> Files:
+        entries = self._entries.items()
+        shared = {name: e.stateful.state_dict() for name, e in entries if not e.per_rank}
+        delivered, training = self._delivery.snapshot()
+        if self._collectives.rank != 0:
+            return {}
+        shared["train_state"] = self._state.state_dict()
+        if self._modules.loss is not None:
+            shared["loss"] = copied(self._modules.loss.state_dict(), "the loss's state_dict()")
+        state = {
+            "format": FORMAT,
+            "seed": self._config.seed,
+            "recipe": recipe_of(self._config),
+            "extras": copied(delivered.extras, "the model's state_dict()"),
+            "training": training,
+            "shared": shared,
+            # One rank's state has not been through a message, and so is no copy yet.
+            "ranks": copied(ranks, "the job's state") if len(ranks) == 1 else ranks,
+        }
+        return {
+            MODEL_FILE: (delivered.tensors, delivered.metadata(self._fitted)),
+            STATE_FILE: (pack(state, "the checkpoint", copy=False), None),
+        }
+
+    @torch.no_grad()
+    def _not_finite(self) -> set[str]:
+        """The parameters with such values on this rank. Some models start with them, as masks."""
+        sums = {
+            name: local_shard(p).sum(dtype=torch.promote_types(p.dtype, torch.float32))
+            for name, p in self._modules.named_parameters().items()
+            if p.requires_grad or p.grad is not None
+        }
+        return {name for name, total in sums.items() if not total.isfinite()}

@@ -1,0 +1,1 @@
+"""How ranks sum an optimizer's gradients. One way a file."""

@@ -1,0 +1,129 @@
+"""Builds what every kind of job needs: its data, its model with first weights, and its code."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from trainshed.components.base import Loss
+from trainshed.components.initializers import initialize
+from trainshed.components.losses import build_loss
+from trainshed.components.models import build_model
+from trainshed.data.base import Data, DataInfo
+from trainshed.data.load import load_data
+from trainshed.listener import Listener
+from trainshed.listeners.build import build_listeners
+from trainshed.step import Step
+from trainshed.training.batches import Batches
+from trainshed.training.checkpoints.loading import some_of
+from trainshed.training.checkpoints.restorer import CheckpointRestorer
+from trainshed.training.collectives import Collectives
+from trainshed.training.forward import explained
+from trainshed.training.modes import in_eval_mode, prepare_for_training, set_modes
+from trainshed.training.modules import JobModules
+from trainshed.training.precision import Precision
+from trainshed.training.randomness import seed_all
+from trainshed.usercode import call_factory
+from trainshed_core.config import JobConfig
+from trainshed_core.errors import JobError
+
+_NO_DATA = Data(None, None, None, DataInfo(None, None, None), {}, lambda outputs, folder: None)
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """What the config's factories and built-in components have made on this rank."""
+
+    config: JobConfig
+    data: Data
+    modules: JobModules
+    loss: Loss | None
+    """None for inference."""
+    precision: Precision
+    listeners: list[Listener]
+    step: Step | None
+
+
+def shards(config: JobConfig, collectives: Collectives) -> bool:
+    return config.operation == "training" and config.sharding == "fsdp" and collectives.size > 1
+
+
+def build_job(
+    config: JobConfig, restorer: CheckpointRestorer, collectives: Collectives, cache_dir: Path
+) -> Job:
+    """Each factory draws what it would in a script that seeds the generators and then calls it."""
+    device = collectives.device
+    seed_all(config.seed, device)
+    data = load_data(config, restorer.fitted, cache_dir) if config.data else _NO_DATA
+    seed_all(config.seed, device)
+    listeners = build_listeners(config)
+    seed_all(config.seed, device)
+    step = _build_step(config)
+    seed_all(config.seed, device)
+    precision = Precision(config, device)
+    model = _build_model(config, data, restorer, precision, collectives)
+
+    loss = None if config.operation == "inference" else build_loss(config, model, data.info, device)
+    modules = JobModules(model, loss.module if loss else None)
+    if modules.loss is not None:
+        restorer.load_loss(modules.loss)
+        collectives.broadcast(list(JobModules(modules.loss).named_tensors().values()))
+    return Job(config, data, modules, loss, precision, listeners, step)
+
+
+def _build_step(config: JobConfig) -> Step | None:
+    if config.step is None or config.operation == "inference":
+        return None
+    step = call_factory(config.step, "step")
+    if not isinstance(step, Step) or type(step).train_step is Step.train_step:
+        raise JobError(
+            f"step: {config.step.factory} returned a {type(step).__name__}; it must return an "
+            "instance of a subclass of trainshed.Step that has a train_step(self, run, batch)"
+        )
+    return step
+
+
+def _build_model(
+    config: JobConfig,
+    data: Data,
+    restorer: CheckpointRestorer,
+    precision: Precision,
+    collectives: Collectives,
+) -> nn.Module:
+    model = build_model(config, data.info)
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        _size_lazy_layers(model, config, data, collectives)
+    initialize(model, config)
+    if config.operation == "training":
+        notes = []
+        if kept := prepare_for_training(model, config):
+            notes.append(f"The factory left these in eval mode, and they stay so: {some_of(kept)}.")
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if precision.keep_in_fp32(trained, [*model.parameters(), *model.buffers()]):
+            notes.append(
+                f"Trained weights are kept in fp32, and computed with in {precision.half}."
+            )
+        if notes and collectives.rank == 0:
+            print(*notes, sep="\n")
+    settled = restorer.load_model(model, data.fitted, precision)
+    if config.memory_format == "channels_last":
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    # A model that is to be sharded may not fit one device whole. Sharding moves it in parts.
+    if not shards(config, collectives):
+        model.to(collectives.device)
+    if not settled:  # A factory may draw from a generator that is not seeded.
+        collectives.broadcast(list(JobModules(model).named_tensors().values()))
+    return model
+
+
+def _size_lazy_layers(
+    model: nn.Module, config: JobConfig, data: Data, collectives: Collectives
+) -> None:
+    source = data.train or data.validation or data.predict
+    batch = Batches(source, config, collectives, training=False).first()
+    if batch is not None:
+        modes = in_eval_mode(model)
+        with torch.no_grad(), explained("model", batch):
+            model.to(collectives.device).eval()(*batch.args, **batch.kwargs)
+        set_modes(model, modes)
