@@ -7,6 +7,9 @@ Both load the data in that time. Every start counts, the first one too.
 Event delay: while the large MLP keeps both cores busy, a client long-polls rank 0's losses. An
 event's delay runs from the time it was logged to the arrival of the page that holds it.
 
+Packages: the first update of a one-device job whose `environment.pip` is one small wheel from a
+local folder. First with a list that the node has never seen, then with the same list again.
+
 Tiny jobs: jobs of ten updates on one device, all submitted at once by eight threads. The clock runs
 from the first POST to the last job's end. Being a mean over many jobs, it is measured once.
 """
@@ -17,19 +20,27 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.options import Options
 from benchmarks.peers import run_peer
 from benchmarks.report import number, percentiles, print_table, progress, ratio, spread
-from benchmarks.service import BenchService, seconds_of
+from benchmarks.service import BenchService, Json, seconds_of
 from benchmarks.workloads import MLP, ONE_DEVICE, TINY
+from tests.support.wheels import build_wheel
 
 JOB = TINY | {"iterations": 10}
 STARTS_PER_REPEAT = 5
 
 
-def _first_update_seconds(service: BenchService) -> float:
+def _first_update_seconds(service: BenchService, job: Json = JOB) -> float:
     began = time.time()
-    job_id = service.submit(JOB)
+    job_id = service.submit(job)
     seconds = seconds_of(service.first_update(job_id)["time"]) - began
     service.finish(job_id, 0.1)
     return seconds
+
+
+def _package_seconds(service: BenchService, index: int) -> tuple[float, float]:
+    wheel = build_wheel(service.home, f"small_wheel_{index}")
+    variables = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheel.parent)}
+    job = JOB | ONE_DEVICE | {"environment": {"pip": [f"small-wheel-{index}"], "vars": variables}}
+    return _first_update_seconds(service, job), _first_update_seconds(service, job)
 
 
 def _event_delays_ms(service: BenchService, seconds: float) -> list[float]:
@@ -58,6 +69,9 @@ def run(options: Options) -> None:
         progress("Trainshed")
         starts = options.repeats * STARTS_PER_REPEAT
         ours = [_first_update_seconds(service) for _ in range(starts)]
+        new, again = zip(
+            *(_package_seconds(service, n) for n in range(options.repeats)), strict=True
+        )
         delays = _event_delays_ms(service, 2 * options.repeats)
         seconds = _tiny_jobs_seconds(service, count)
     progress("Ray Train")
@@ -70,6 +84,10 @@ def run(options: Options) -> None:
             [system, len(values), spread(values), ratio(values, ours)]
             for system, values in (("Trainshed", ours), ("Ray Train", theirs))
         ),
+    )
+    print_table(
+        ["`environment.pip`", "seconds to the first update"],
+        [["a new list", spread(new)], ["the same list again", spread(again)]],
     )
     print_table(
         ["events", "logged to read, ms: p50", "p99", "most"],

@@ -61,7 +61,8 @@ class Damaged(Exception):
 
 
 def node_folder() -> Path:
-    return Path(os.environ.get("TRAINSHED_NODE_DIR") or Path.home() / ".cache" / "trainshed")
+    chosen = os.environ.get("TRAINSHED_NODE_DIR")
+    return Path(chosen).absolute() if chosen else Path.home() / ".cache" / "trainshed"
 
 
 class Folders:

@@ -74,6 +74,10 @@ def _check(backend: Backend, config: JobConfig) -> None:
         problems += error.problems
     if why := never_fits(config.devices, backend.scheduler.cluster):
         problems.append(Problem("devices.count", f"{why}; ask for fewer devices, or other ones"))
+    gpus = config.environment.vars.get("CUDA_VISIBLE_DEVICES")
+    if gpus is not None and (gpus or config.devices.kind != "cpu"):
+        why = "the service sets it to the job's GPUs; remove it, and ask for them under `devices`"
+        problems.append(Problem("environment.vars.CUDA_VISIBLE_DEVICES", why))
     is_built_in = config.model is not None and not isinstance(config.model, Python)
     if config.operation != "training" and is_built_in and config.init_from is None:
         why = f"a built-in model has only random weights, so an {config.operation} job needs it"

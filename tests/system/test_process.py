@@ -96,6 +96,12 @@ def test_a_variable_that_python_cannot_start_with_is_blamed(service):
     assert "PYTHONHASHSEED must be" in job["error"]["message"]
 
 
+def test_a_choice_of_gpus_that_could_not_take_effect_is_refused(service):
+    job = config(service, "Fork", environment={"vars": {"CUDA_VISIBLE_DEVICES": "3"}})
+    reply = service.http.post("/v1/jobs", json=job)
+    assert (reply.status_code, "ask for them under `devices`" in reply.text) == (422, True)
+
+
 def test_a_forked_child_that_exits_or_raises_does_not_fail_its_parent(service):
     job = service.run(config(service, "Fork"))
     said = [line for line in log(service, job["id"]) if line.startswith(("the child", "Value"))]

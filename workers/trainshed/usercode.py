@@ -74,6 +74,8 @@ def add_code(path: str, cache_dir: Path) -> None:
         if loaded.partition(".")[0] not in _NEEDED and loaded != "__main__":
             del sys.modules[loaded]
     _own.folders = dict.fromkeys(modules, folder)
+    if code.path.is_dir() and (code.path / "__init__.py").exists():
+        _own.folders.setdefault(code.path.name, code.path.parent)  # As when it is uploaded.
     if _own not in sys.meta_path:
         sys.meta_path.insert(0, _own)
     aside = sys.modules[_ASIDE] = ModuleType(_ASIDE)

@@ -48,6 +48,10 @@ def run(
         ),
     ] = None,
     sets: Sets = None,
+    local: Annotated[
+        bool,
+        typer.Option("--local", help="Run it in this process, for debuggers and profilers."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Submit a job and watch it to its end. Ctrl-C cancels it.
@@ -59,6 +63,10 @@ def run(
     from trainshed_client.draft import Draft, parse_overrides
 
     draft = Draft.of(config, parse_overrides(sets or []))
+    if local:
+        from trainshed_client.cli.local import run_here
+
+        raise typer.Exit(run_here(draft, config, output, as_json))
     draft.check()
     if output:
         saving.check_folder(output)

@@ -41,7 +41,6 @@ class DeviceActor:
         if home := os.environ.get(REAL_HOME):
             os.environ["HOME"] = home
         self._node = Path(node_dir) if node_dir else node_folder()
-        self._node.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._servers = ForkServers(cpus, self._node)
         self._workspace: Workspace | None = None
         self._listener: socket.socket | None = None

@@ -22,7 +22,7 @@ from trainshed_core.errors import JobError
 from trainshed_core.frames import frame, read_frame
 from trainshed_core.launch import Launch
 from trainshed_core.lifeline import die_with_parent
-from trainshed_core.protocol import Command, Message
+from trainshed_core.protocol import AttemptSpec, Command, Link, Message
 
 NICENESS = 10
 _COMMAND = msgpack.Decoder(Command)
@@ -65,6 +65,11 @@ def _give_way() -> None:
         Path("/proc/self/autogroup").write_text(str(NICENESS))
 
 
+def run_rank(spec: AttemptSpec, link: Link) -> None:
+    """Run one rank of a job of any kind. The last message sent is an `Outcome`."""
+    run_attempt(spec, link)
+
+
 def run_child(lifeline: int, output: int, link_fd: int, listen_fd: int | None = None) -> None:
     die_with_parent(lifeline)
     streams = [sys.stdout, sys.stderr]
@@ -92,7 +97,7 @@ def run_child(lifeline: int, output: int, link_fd: int, listen_fd: int | None = 
     for stream in streams:
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(line_buffering=True, write_through=unbuffered)
-    run_attempt(spec, link)
+    run_rank(spec, link)
 
     # What an ordinary exit would do for the job's code, such as flushing files left open.
     atexit._run_exitfuncs()

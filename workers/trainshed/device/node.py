@@ -35,6 +35,7 @@ class Hold:
     def __init__(self, node: Path, folder: Path) -> None:
         self._folder = folder
         self._file = folder / _HOLDS / f"{_identity(os.getpid())}-{secrets.token_hex(4)}"
+        node.mkdir(mode=0o700, parents=True, exist_ok=True)
         with locked(node / "lock"):
             self._file.parent.mkdir(parents=True, exist_ok=True)
             self._file.touch()

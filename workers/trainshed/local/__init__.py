@@ -1,0 +1,1 @@
+"""`trainshed run --local`: one attempt in the terminal's process, with no service and no Ray."""
