@@ -212,9 +212,14 @@ def test_a_row_of_data_is_not_taken_for_the_header(read, content, target):
         read(content, target=target)
 
 
-@pytest.mark.parametrize("header", ["0,1,2", "x,2020,2", "2022,1012,2"])
-def test_columns_may_be_named_by_numbers(read, header):
-    assert read(f"{header}\n4,0.5,1\n7,1.5,0\n", target="2").train.rows == 2
+@pytest.mark.parametrize("header", ["0,1,2,3", "w,x,2020,2", "2000,2010,2015,2016", "9,7,5,3"])
+def test_columns_may_be_named_by_numbers(read, tmp_path, header):
+    first, second, target, last = header.split(",")
+    fitted = read(f"{header}\n4,0.5,1,6\n7,1.5,0,8\n", target=target).fitted
+    (tmp_path / "new.csv").write_text(f"{first},{second},{last}\n7,0.5,8\n")
+    given = {"type": "table", "predict": tmp_path / "new.csv"}
+    new = load(tmp_path, given, fitted, operation="inference").predict
+    assert whole(new)[0].tolist() == [[1, -1, 1]]
 
 
 def test_the_target_may_be_named_like_one_of_its_classes(read):

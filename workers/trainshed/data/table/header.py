@@ -17,6 +17,7 @@ HEADER_ROWS = 200
 
 _SEPARATORS = ",;\t|"
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_YEAR = re.compile(r"(19|20)\d\d")
 _NO_HEADER = "If the file has no header, name its columns in `data.columns`"
 
 
@@ -90,6 +91,8 @@ def find_header(
 def _is_data(header: Header, rows: list[tuple[int, list[str]]], keys: set[str]) -> bool:
     """Whether the row holds a wanted name only as one of its values."""
     names, places = header.names, number_places(header.names)
+    if len(keys) > 1 and keys <= set(map(key, names)):
+        return False
     index = next(index for index, name in enumerate(names) if key(name) in keys)
     alike = [(line, cells) for line, cells in rows if len(cells) == len(names)]
     if not places[index]:
@@ -101,6 +104,8 @@ def _is_data(header: Header, rows: list[tuple[int, list[str]]], keys: set[str]) 
         return True
     # Columns may be numbered, as by pandas, or named for years.
     numbers = [name for name, is_number in zip(names, places, strict=True) if is_number]
+    if all(map(_YEAR.fullmatch, numbers)):
+        return False
     if len(numbers) > 1 and all(map(str.isdecimal, numbers)):
         steps = {int(later) - int(earlier) for earlier, later in pairwise(numbers)}
         if len(steps) == 1 and 0 not in steps:
