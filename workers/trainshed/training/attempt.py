@@ -120,7 +120,7 @@ class _Attempt:
         if job.data.validation is None:
             _do_without_validation(job)
         batches = Batches(job.data.train, config, collectives, training=True)
-        run.total_iterations = state.total_iterations(config, batches.rows)
+        run.total_iterations = state.total_iterations(config, batches.rows, batches.spec)
         optimizers = self._build_optimizers(job, hooks)
         ema = Ema(modules, config.ema.decay if config.ema else None, run.rank)
         run.optimizers = {name: each.optimizer for name, each in optimizers.by_name.items()}
@@ -153,6 +153,7 @@ class _Attempt:
             ),
             "ema": Entry(ema, per_rank=False, in_fork=InFork.ALWAYS),
             "delivery": Entry(delivery, per_rank=False),
+            "data": Entry(batches, per_rank=True),
             "hooks": Entry(hooks, per_rank=True),
             "series": Entry(self._reporter, per_rank=True, for_new_ranks=False),
         }

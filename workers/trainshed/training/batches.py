@@ -1,12 +1,15 @@
 """A rank's batches of one source of rows."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import repeat
+from typing import Any
 
 from trainshed.data.base import Batch, BatchingSpec, BatchSource, LocalBatch
+from trainshed.data.ranks import note
 from trainshed.training.collectives import Collectives
+from trainshed.training.packing import copied
 from trainshed_core.config import JobConfig
+from trainshed_core.errors import JobError
 
 
 class Batches:
@@ -30,8 +33,10 @@ class Batches:
             shuffle=training and config.data is not None and config.data.shuffle,
             seed=config.seed,
             device=collectives.device,
+            drop_last=training and config.data is not None and config.data.drop_last,
         )
         self._first: Batch | None = None
+        self._can_store_bookmark = True
 
     @property
     def rows(self) -> int | None:
@@ -43,11 +48,25 @@ class Batches:
         return self.source.local_batches(self.spec, epoch, skip_rows)
 
     def first(self) -> Batch | None:
-        """The batch that rank 0 would get first, on any rank."""
+        """A batch like rank 0's first. Before any pass, all ranks must call it together."""
         if self._first is None and self.source is not None:
-            local = next(self.source.local_batches(replace(self.spec, rank=0), 0), None)
-            self._first = local.batches[0] if local and local.batches else None
+            self._first = self.source.first_batch(self.spec)
         return self._first
+
+    def state_dict(self) -> dict[str, Any]:
+        """A stream whose own state cannot be stored goes without it, and is replayed."""
+        state = self.source.state_dict() if self.source else {}
+        if state and self._can_store_bookmark:
+            try:
+                copied(state["bookmark"], "data: the stream's state")
+            except JobError as error:
+                note(f"{error}. Until then, a restart reads past the epoch's rows so far")
+                self._can_store_bookmark = False
+        return state if self._can_store_bookmark else {**state, "bookmark": None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.source:
+            self.source.load_state_dict(state)
 
     def dummies(self, local: LocalBatch) -> list[Batch]:
         """The batches that this rank must put through the model for nothing, after its own.

@@ -8,35 +8,39 @@ import torch
 from trainshed.components.outputs import predictions_of
 from trainshed.data.base import Batch, Data
 from trainshed.training.collectives import Collectives
-from trainshed.training.passes import SYNC_EVERY_BATCHES, Pass, Scored
+from trainshed.training.passes import SYNC_EVERY_BATCHES, Pass
 from trainshed.training.run import RankRun
+from trainshed_core.at import At
 from trainshed_core.errors import JobError
+
+_Part = tuple[list[torch.Tensor], list[int]]
+"""One rank's outputs for a batch, and their `LocalBatch.places`."""
 
 
 @torch.no_grad()
 def predict(run: RankRun, batches: Pass, data: Data, collectives: Collectives) -> None:
     """Rank 0 writes the outputs in row order, and holds only a few batches of them at a time."""
-    outputs = _in_row_order(batches.results(run.at), collectives)
+    outputs = _in_row_order(batches, run.at, collectives)
     if run.rank == 0:
         data.write_predictions(outputs, run.artifact_dir)
     for _ in outputs:
         pass
 
 
-def _in_row_order(
-    results: Iterator[Scored | None], collectives: Collectives
-) -> Iterator[torch.Tensor]:
-    def gathered(batches: list[list[torch.Tensor]]) -> Iterator[torch.Tensor]:
-        for parts in zip(*collectives.gather(batches), strict=True):
-            yield torch.cat([output for part in parts for output in part])
+def _in_row_order(batches: Pass, at: At, collectives: Collectives) -> Iterator[torch.Tensor]:
+    def gathered(own: list[_Part]) -> Iterator[torch.Tensor]:
+        for parts in zip(*collectives.gather(own), strict=True):
+            joined = torch.cat([output for outputs, _ in parts for output in outputs])
+            places = [place for _, places in parts for place in places]
+            yield joined[torch.tensor(places).argsort()] if places else joined
 
-    done: list[list[torch.Tensor]] = []
+    done: list[_Part] = []
     local: list[torch.Tensor] = []
-    for result in results:
+    for result in batches.results(at):
         if result is not None:
             local.append(_predictions(*result[:2]))
             continue
-        done, local = [*done, local], []
+        done, local = [*done, (local, list(batches.places or ()))], []
         if len(done) == SYNC_EVERY_BATCHES:
             yield from gathered(done)
             done = []

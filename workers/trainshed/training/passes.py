@@ -43,6 +43,8 @@ class Pass:
         self._on_start = hooks.find("on_batch_start", operation)
         self._on_end = hooks.find("on_batch_end", operation)
         self._in_training = operation is Operation.TRAINING_VALIDATION
+        self.places: range | None = None
+        """`LocalBatch.places` of the batch at hand."""
 
     def results(
         self, at: At, limit: int | None = None, *, quiet: bool = False, may_suspend: bool = True
@@ -55,7 +57,7 @@ class Pass:
             may_suspend = False
         for index, local in enumerate(islice(self._batches.of_epoch(0), limit)):
             run.at = at.copy(frame=Frame(name, index))
-            run.batches = local.batches
+            run.batches, self.places = local.batches, local.places
             hooks.call(() if quiet else self._on_start)
             sums = LossSums()
             dummies = self._batches.dummies(local)

@@ -12,8 +12,7 @@ from trainshed.training.packing import from_bytes, to_bytes
 _IMPORTED_ON_FIRST_USE = (
     "trainshed.training.attempt",
     "encodings.cp437",  # by zipfile
-    "trainshed.data.table.encoding",
-    "trainshed.data.table.reading",
+    "_strptime",  # by datetime
 )
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from trainshed.components.base import Scalar
+from trainshed.data.base import BatchingSpec
 from trainshed_core.config import JobConfig
 
 
@@ -75,12 +76,12 @@ class TrainState:
         every = config.validation.every_iterations
         return self.ending(config) or (self.iteration % every == 0 if every else self.epoch_spent)
 
-    def total_iterations(self, config: JobConfig, rows: int | None) -> int | None:
+    def total_iterations(
+        self, config: JobConfig, rows: int | None, spec: BatchingSpec
+    ) -> int | None:
         """How many updates will be done at the end, unless the job is stopped."""
         if config.epochs is None or rows is None:
             return config.iterations
-        this_epoch = (
-            0 if self.epoch_spent else math.ceil(max(rows - self.rows, 0) / config.batch_size)
-        )
-        later = (config.epochs - self.epoch - 1) * math.ceil(rows / config.batch_size)
+        this_epoch = 0 if self.epoch_spent else spec.batch_count(max(rows - self.rows, 0))
+        later = (config.epochs - self.epoch - 1) * spec.batch_count(rows)
         return min(self.iteration + this_epoch + later, config.iterations or math.inf)  # type: ignore[return-value]
