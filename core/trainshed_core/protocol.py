@@ -139,6 +139,8 @@ class Failed(Struct, tag=True, frozen=True):
     traceback: str | None = None
     echo: bool = False
     """Whether the rank only lost its peers, so that another rank has the cause."""
+    no_room: bool = False
+    """Whether a disk was full. The job then waits for room, whatever `retry` says."""
 
 
 Outcome = Finished | Suspended | Failed

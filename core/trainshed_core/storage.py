@@ -25,7 +25,12 @@ _MAX_DRAFT_BYTES = 256 * 2**30
 class Storage:
     """Paths are relative to the root. A file appears whole or not at all, and never changes."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, probe: str | None = None) -> None:
+        """While the file `probe` is missing from a folder, every call raises `OSError`.
+
+        So a mount that has gone is not taken for an empty storage, and is not written past.
+        """
+        self._probe = probe
         self._fs, self._root = url_to_fs(url, use_listings_cache=False)
         self._is_local = isinstance(self._fs, LocalFileSystem)
         self._s3 = S3(self._fs) if "s3" in self._fs.protocol else None
@@ -145,6 +150,8 @@ class Storage:
                 self._s3.abort_uploads(self._full(f"{folder}/"), before)
 
     def _full(self, path: str) -> str:
+        if self._is_local and self._probe and not Path(self._root, self._probe).exists():
+            raise OSError(errno.ENODEV, "the storage is gone; mount or restore it")
         return f"{self._root}/{path}"
 
     def _make_parent(self, path: str) -> None:

@@ -19,11 +19,15 @@ class SchedulerLink(Protocol):
     @property
     def cluster(self) -> Cluster: ...
 
+    @property
+    def fault(self) -> str | None:
+        """Why the service cannot run jobs, although it has tried again and again to recover."""
+
     def start(self) -> None:
         """Start it, if it is lazy and has not started yet. For the event loop only."""
 
-    def wake(self) -> None:
-        """Have it look at the jobs again. Call it after each change to one, from any thread."""
+    def wake(self, job_id: str | None = None) -> None:
+        """Call it after each change to a job, from any thread. With no id, every row is read."""
 
     def watch(self, job_id: str) -> None:
         """Somebody reads the job's events or logs, so bring them in without delay. Any thread."""

@@ -47,3 +47,7 @@ class Superseded(ServiceError):
 
 class RayLost(ServiceError):
     """Ray cannot be reached, or has restarted."""
+
+
+class RayDamaged(RayLost):
+    """Our own Ray must be replaced, but still runs its jobs. They can checkpoint first."""

@@ -4,6 +4,7 @@ Only `empty_trash` may be called outside the API's process, whose threads agree 
 """
 
 import logging
+import secrets
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,18 @@ _FOLDERS = (layout.JOBS, layout.UPLOADS)
 _locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 _locks_guard = threading.Lock()
 _deleting = threading.Lock()
+
+
+def storage_probe(storage: Storage) -> str:
+    """The path of the file that tells this storage from any other. The first call makes it."""
+    if names := storage.names_in(layout.PROBES):
+        return f"{layout.PROBES}/{names[0]}"
+    path = f"{layout.PROBES}/{secrets.token_hex(16)}"
+    with storage.draft() as (file, draft):
+        file.write(b"probe")
+        file.close()
+        storage.publish(draft, path)
+    return path
 
 
 def clear_at_start(storage: Storage) -> None:

@@ -51,12 +51,13 @@ def serve(settings: Settings) -> None:
         listener = stack.enter_context(_listen(settings))
         upgrade(database)
         with _explaining("Cannot write to the storage; check --storage-url"):
-            storage = Storage(settings.storage)
+            probe = housekeeping.storage_probe(Storage(settings.storage))
+            storage = Storage(settings.storage, probe)
             with storage.draft():
                 pass
         housekeeping.clear_at_start(storage)
         stack.callback(home.url_file.unlink, missing_ok=True)
-        uvloop.run(_run(settings, token, Store(database), storage, lock, listener))
+        uvloop.run(_run(settings, token, Store(database), storage, probe, lock, listener))
 
 
 @contextmanager
@@ -86,6 +87,7 @@ async def _run(
     token: str,
     store: Store,
     storage: Storage,
+    probe: str,
     lock: ServiceLock,
     listener: socket.socket,
 ) -> None:
@@ -103,7 +105,7 @@ async def _run(
     with suppress(DiskFull, Unavailable):
         store.run_time.stop_clocks()
     changes = Changes()
-    supervisor = Supervisor(settings, token, changes)
+    supervisor = Supervisor(settings, token, probe, changes)
     try:
         await supervisor.launched.wait()
         from trainshed_service.server import HttpServer  # Loads while Ray starts.

@@ -16,6 +16,11 @@ def test_readiness_follows_the_cluster(api, stranger, monkeypatch):
     assert Cluster(**api.http.get("/v1/cluster").json()) == warming
 
 
+def test_a_service_that_cannot_recover_is_not_healthy(api, stranger, monkeypatch):
+    monkeypatch.setattr(api.scheduler, "fault", "cannot start Ray")
+    assert problem(stranger.get("/healthz"), 503)["detail"] == "cannot start Ray"
+
+
 def test_metrics_count_jobs_devices_and_requests(api, monkeypatch):
     job = api.start()
     job.log_losses([0.25])

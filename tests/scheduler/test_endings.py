@@ -22,9 +22,13 @@ def test_the_cause_is_reported_rather_than_its_echo():
     assert first_cause({0: Failed("peer lost", retry=True, echo=True), 2: cause}) == (2, cause)
 
 
-def test_a_full_disk_is_not_retried():
-    ending = after_failure(claim(0), None, as_failure(OSError(errno.ENOSPC, "No space left")), 0)
-    assert (ending.state, "disk is full" in ending.reason) == ("failed", True)
+def test_a_full_disk_spends_no_restart_and_is_tried_less_and_less_often():
+    full = as_failure(OSError(errno.ENOSPC, "No space left"))
+    endings = [after_failure(claim(10_000), None, full, streak) for streak in (0, 3, 99)]
+    assert [ending.delay_seconds for ending in endings] == [0, 4, 600]
+    for ending in endings:
+        assert (ending.state, ending.values) == ("queued", {})
+        assert "disk is full" in ending.reason
 
 
 def test_a_node_with_other_versions_is_reported_by_name():

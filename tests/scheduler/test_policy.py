@@ -4,7 +4,7 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainshed_service.scheduler.policy import Demand, Room, Shape, plan
+from trainshed_service.scheduler.policy import MAX_PLACE, Demand, Room, Shape, depth, plan
 
 CPU, GPU = Shape("cpu", 1), Shape("cuda", 1)
 
@@ -46,6 +46,16 @@ def test_warm_devices_are_preferred():
 def test_a_small_job_does_not_take_what_a_waiting_one_counts_on():
     queued = [job("large", 2, order=1), job("small", 1, order=2)]
     assert decide(queued, [job("r", 1, held={"n": 1})], n=2).start == {}
+
+
+def test_a_waiting_job_is_told_its_place_and_for_whom_idle_devices_are_reserved():
+    queued = [job("large", 2, order=1), job("small", 1, order=2)]
+    assert decide(queued, [job("r", 1, held={"n": 1})], n=2).wait["small"] == (
+        "waiting for 1 cpu device; number 2 in the queue; "
+        "the idle devices are reserved for job large"
+    )
+    busy = decide(queued, [job("r", 2, held={"n": 2})], n=2)
+    assert busy.wait["small"] == "waiting for 1 cpu device; number 2 in the queue"
 
 
 def test_a_small_job_fills_a_gap_that_delays_nobody():
@@ -138,3 +148,25 @@ def test_no_node_is_overbooked_and_every_job_that_fits_gets_its_turn(sizes, arri
             del running[next(iter(running))]
     assert not queued
     assert not running
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(sizes, st.lists(wishes, min_size=1, max_size=3), st.randoms(use_true_random=True))
+def test_the_front_of_each_lane_gives_the_plan_of_the_whole_queue(sizes, lanes, random):
+    nodes = {f"n{index}": size for index, size in enumerate(sizes)}
+    jobs = []
+    for order in range(300):
+        shape, count, slack, _ = random.choice(lanes)
+        jobs.append(Demand(str(order), shape, count, max(1, count - slack), order // 100, order))
+    started = decide(jobs[:2], **nodes).start
+    running = [replace(jobs[int(name)], held=held) for name, held in started.items()]
+    queued = sorted(jobs[2:], key=lambda job: (-job.priority, job.order))
+    seen, front = Counter(), []
+    for job in queued:
+        seen[lane := (job.shape, job.count, job.min_count)] += 1
+        if seen[lane] <= depth(running, rooms(running, **nodes)):
+            front.append(job)
+
+    whole, part = decide(queued, running, **nodes), decide(front, running, **nodes)
+    assert (part.start, part.suspend, part.wanted) == (whole.start, whole.suspend, whole.wanted)
+    assert list(part.wait.items())[:MAX_PLACE] == list(whole.wait.items())[:MAX_PLACE]

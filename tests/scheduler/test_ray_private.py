@@ -21,10 +21,16 @@ connection.connect(Settings(home=folder, cpus=3), folder / "ray")
 import ray
 
 address = ray.get_runtime_context().gcs_address
+cpus = [free["CPU"] for free in ray_private.free_resources().values()]
+node, draining = ray.get_runtime_context().get_node_id(), [ray_private.draining_nodes()]
+ray.get(ray.util.placement_group([{"CPU": 1}]).ready())  # An idle node would leave at once.
+ray._raylet.GcsClient(address=address).drain_node(node, 2, "preempted", 0)
+draining.append(ray_private.draining_nodes() == [node])
 print(json.dumps({
     "address": [address, ray_private.canonical_address("localhost:" + address.split(":")[1])],
     "local": [ray_private.has_local_node(address, ip) for ip in ("127.0.0.1", "127.0.0.2")],
-    "cpus": [free["CPU"] for free in ray_private.free_resources().values()],
+    "draining": draining,
+    "cpus": cpus,
 }))
 """
 
@@ -41,7 +47,7 @@ def test_they_answer_on_a_real_ray(short_folder):
     output = subprocess.check_output([sys.executable, "-c", ON_OUR_OWN_RAY, short_folder])
     answers = json.loads(output.splitlines()[-1])
     assert len(set(answers.pop("address"))) == 1
-    assert answers == {"local": [True, False], "cpus": [3]}
+    assert answers == {"local": [True, False], "cpus": [3], "draining": [[], True]}
 
 
 def test_each_has_a_way_out(monkeypatch):
@@ -51,6 +57,7 @@ def test_each_has_a_way_out(monkeypatch):
     assert ray_private.canonical_address("localhost:1") == "localhost:1"
     assert not ray_private.has_local_node("127.0.0.1:1", "127.0.0.1")
     assert ray_private.free_resources() == {}
+    assert ray_private.draining_nodes() == []
 
 
 def test_ray_chooses_the_node_if_it_no_longer_lets_us(monkeypatch):
@@ -74,3 +81,7 @@ def test_our_private_home_keeps_ray_from_asking_which_cloud_it_is_on(monkeypatch
     assert ray_settings.quiet_variables(tmp_path)["HOME"] == str(tmp_path)
     usage_lib.get_cluster_config_to_report(config)
     assert asked == [1]
+
+
+def test_no_ray_of_ours_kills_actors_for_the_memory_that_jobs_use(tmp_path):
+    assert ray_settings.quiet_variables(tmp_path)["RAY_memory_monitor_refresh_ms"] == "0"

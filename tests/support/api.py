@@ -57,12 +57,13 @@ class FakeScheduler:
 
     def __init__(self):
         self.cluster = Cluster(ready=True, may_grow=False, nodes=[NODE])
+        self.fault = None
         self.wakes = 0
 
     def start(self):
         pass
 
-    def wake(self):
+    def wake(self, job_id=None):
         self.wakes += 1
 
     def watch(self, job_id):

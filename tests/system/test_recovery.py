@@ -75,6 +75,10 @@ def test_a_fault_of_a_rank_changes_nothing(service, unbroken, fault):
     assert_same_run(service, job_id, Poller(service, job_id), unbroken, restarts=1)
     (failure,) = [entry for entry in timeline(service, job_id) if entry["kind"] == "failure"]
     assert "peer" not in failure["reason"]
+    if fault["action"] == "throw":
+        logged = [line["text"] for line in service.get(f"/v1/jobs/{job_id}/logs")["lines"]]
+        assert "in throw" in failure["traceback"]
+        assert "ValueError: thrown on purpose" in logged
 
 
 def test_superseded_events_are_hidden_and_reachable(service, unbroken):
@@ -95,6 +99,9 @@ def test_the_watchdog_ends_a_gang_that_hangs(service, unbroken):
     config = faulty(service, action="hang", iteration=34) | {"stall_timeout_seconds": 3}
     job_id = service.submit(config)
     assert_same_run(service, job_id, Poller(service, job_id), unbroken, restarts=1)
+    (failure,) = [entry for entry in timeline(service, job_id) if entry["kind"] == "failure"]
+    waiting, hung = failure["traceback"].split("Rank 1:")
+    assert (failure["rank"], "in hang" in hung, "loop.py" in waiting) == (1, True, True)
 
 
 def test_pause_frees_the_devices_and_resume_loses_nothing(service, unbroken):

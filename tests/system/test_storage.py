@@ -72,7 +72,7 @@ class OnSmallDisk(Service):
         return ["unshare", "--mount", "sh", "-c", mount, self.home / "disk", *super().command()]
 
 
-def test_a_full_disk_fails_the_job_clearly_and_harms_nothing(tmp_path):
+def test_a_full_disk_holds_the_queue_and_harms_nothing(tmp_path):
     if subprocess.run(["unshare", "--mount", sys.executable, "-c", ""]).returncode:
         pytest.skip("mounting a small disk takes root")
     disk, gate = tmp_path / "disk", tmp_path / "gate"
@@ -85,18 +85,20 @@ def test_a_full_disk_fails_the_job_clearly_and_harms_nothing(tmp_path):
         earlier = service.submit(config())
         expected = result(service, earlier)
         job_id = service.submit(config(action="dawdle", iteration=23, gate=str(gate)))
+        queued = service.submit(config())
         wait_for_iteration(service, job_id, 23)
 
         filler = Path(f"/proc/{service.process.pid}/root{disk}/filler")
         with pytest.raises(OSError, match="No space left"):
             filler.write_bytes(bytes(50 * 2**20))
         gate.touch()
-        job = service.wait(job_id, "failed")
-        assert "is full" in job["error"]["message"]
+        wait_until(lambda: "the queue is held" in service.job(job_id)["reason"])
+        assert "is full" in service.job(job_id)["reason"]
+        assert "is full" in service.http.get("/readyz").json()["detail"]
         assert service.http.post("/v1/uploads?filename=a", content=bytes(2**24)).status_code == 507
         assert weights(service, earlier) == expected["model"]
 
         filler.unlink()
-        service.call("POST", f"/v1/jobs/{job_id}/resume")
-        assert result(service, job_id) == expected
+        assert result(service, job_id) == result(service, queued) == expected
+        assert service.job(job_id)["restarts"] == service.job(queued)["attempt"] == 0
         assert result(service, earlier) == expected

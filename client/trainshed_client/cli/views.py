@@ -206,7 +206,7 @@ def cluster_tables(cluster: Cluster) -> Iterator[RenderableType]:
             node.address,
             f"{node.free_cpus}/{node.cpus}",
             f"{node.free_gpus}/{node.gpus}",
-            text(node.problem or "", "red"),
+            text(node.problem or node.gpu_problem or "", "red"),
         ]
         for node in cluster.nodes
     ]

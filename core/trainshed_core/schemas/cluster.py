@@ -20,6 +20,8 @@ class Node(Schema):
     free_gpus: int
     problem: str | None = None
     """Why no job runs here, such as another version of torch."""
+    gpu_problem: str | None = None
+    """Why torch cannot use the node's GPUs. They are then not counted in `gpus`."""
 
 
 class Device(Schema):

@@ -122,6 +122,10 @@ class TimelineEntry(Schema):
     """The state that the job entered, for the kind `state`."""
     at: At | None
     reason: str
+    rank: int | None = None
+    """The rank that failed, for the kind `failure`."""
+    traceback: str | None = None
+    """Of that failure. For a job that hung, the Python stack of every rank."""
 
 
 class Timeline(Schema):

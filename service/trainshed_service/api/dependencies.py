@@ -50,7 +50,7 @@ class Api:
         return await to_thread.run_sync(query, limiter=self._readers)
 
     def changed(self, job_id: str) -> None:
-        self.backend.scheduler.wake()
+        self.backend.scheduler.wake(job_id)
         self.backend.changes.notify(job_id)
 
 

@@ -28,9 +28,12 @@ class TicketRequest(Section):
     """What to download, with its query."""
 
 
-@router.get("/healthz")
-async def check_health() -> Health:
-    """Whether the service is alive."""
+@router.get("/healthz", responses=also(503))
+async def check_health(request: Request) -> Health:
+    """Whether the service is alive, and has not failed again and again to start its own Ray."""
+    api: Api = request.app.state.api
+    if fault := api.backend.scheduler.fault:
+        raise Unavailable(fault)
     return Health(status="alive")
 
 

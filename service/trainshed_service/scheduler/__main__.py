@@ -32,7 +32,9 @@ def main(link_fd: int, lifeline: int) -> None:
         from trainshed_service.scheduler.loop import run_scheduler
 
         # Not `asyncio.run`, which would wait for threads that are stuck in calls to a lost Ray.
-        asyncio.new_event_loop().run_until_complete(run_scheduler(settings, link.dup()))
+        asyncio.new_event_loop().run_until_complete(
+            run_scheduler(settings, configure.storage_probe, link.dup())
+        )
         reason = "stopped"
     except RayLost as error:
         reason = str(error)

@@ -2,22 +2,27 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 
-from ray.exceptions import RayActorError, RuntimeEnvSetupError
+from ray.exceptions import RayActorError
 
+from trainshed_core.events import LogBatch
 from trainshed_core.protocol import Command, Failed, Finished, Outcome, Suspend
-from trainshed_core.schemas.jobs import State
+from trainshed_core.schemas.jobs import Failure, State
 from trainshed_service import layout
 from trainshed_service.errors import DiskFull, NotFound, Superseded
 from trainshed_service.scheduler import endings
+from trainshed_service.scheduler.awake import within
 from trainshed_service.scheduler.context import SchedulerContext, retry_db, together
 from trainshed_service.scheduler.gang import hosts_of, start_ranks
 from trainshed_service.scheduler.inputs import prepare
 from trainshed_service.scheduler.outputs import Collector
-from trainshed_service.scheduler.pool import Device, NotGranted
+from trainshed_service.scheduler.pool import Device, NotGranted, NotStarted
 from trainshed_service.scheduler.stream import RankStream
+from trainshed_service.scheduler.watchdog import Watchdog
+from trainshed_service.store import clock
 from trainshed_service.store.attempts import Claim, Ending
 
 logger = logging.getLogger(__name__)
@@ -26,6 +31,10 @@ FLUSH_SECONDS = 0.3
 """How long the other ranks get to send their events once a job has failed for good."""
 ECHO_SECONDS = 2
 """How long we wait for the cause, once a rank has reported that it lost its peers."""
+LEAVE_SECONDS = 120
+"""How long a device may take to clear up after an attempt, before it is replaced."""
+_AFTER_ALL_LINES = 2**30
+"""A line number past any that a rank sends, for what we add to its log."""
 _LOST = "a device's actor or node died, or stopped answering"
 
 
@@ -36,8 +45,10 @@ class Attempt:
         claim: Claim,
         devices: list[Device],
         where: str,
+        diagnose: Callable[[list[Device]], Awaitable[str | None]],
         wake: Callable[[], None],
     ) -> None:
+        """`diagnose` finds the fault of the machine that would excuse a failure, if any."""
         self.claim = claim
         self.devices = devices
         self.leaving: str | None = None
@@ -45,12 +56,14 @@ class Attempt:
         self.sent_scale: float | None = None
         """The learning-rate scale that its ranks were last told of."""
         self._context = context
+        self._diagnose = diagnose
         self._wake = wake
         self._collector = Collector(context, claim, devices, hosts_of(devices))
         self._streams = [
             RankStream(context, claim, device, rank, self._collector.add, f"running on {where}")
             for rank, device in enumerate(devices)
         ]
+        self._watchdog = Watchdog(devices, self._streams, claim.config["stall_timeout_seconds"])
         self._work = asyncio.create_task(self._run())
         self.task = asyncio.create_task(self._supervise())
         self.task.add_done_callback(lambda _: wake())
@@ -65,6 +78,7 @@ class Attempt:
             self.leaving = reason
             if self.training:
                 self.command(Suspend())
+                self._watchdog.suspending = True
             else:
                 self._work.cancel()
 
@@ -84,22 +98,28 @@ class Attempt:
 
     async def _supervise(self) -> None:
         await asyncio.wait([self._work])
-        ending = self._ending()
+        ending = await self._ending()
         self.leaving = self.leaving or ending.reason
         if ending.state == State.FAILED:
             with suppress(Exception):
                 await self._collector.store_artifacts()
         await asyncio.gather(*map(_leave, self.devices))
+        if ending.failure and ending.state == State.QUEUED:
+            await self._log_traceback(ending.failure)
         await self._record(ending)
 
-    def _ending(self) -> Ending:
+    async def _ending(self) -> Ending:
         if self._work.cancelled() or isinstance(self._work.exception(), Superseded | NotFound):
             return Ending(State.QUEUED, (self.leaving or "interrupted") + self._lost_work())
         if (error := self._work.exception()) is None:
             return self._work.result()
         if isinstance(error, NotGranted):
             return Ending(State.QUEUED, "Ray did not grant the devices", delay_seconds=1)
-        return self._after_failure(None, _explain(error))
+        if isinstance(error, NotStarted):
+            return await self._after_failure(None, Failed(str(error), retry=True), str(error))
+        if isinstance(error, RayActorError):
+            return await self._after_failure(None, Failed(_LOST, retry=True))
+        return await self._after_failure(None, endings.as_failure(error))
 
     def _lost_work(self) -> str:
         if (iteration := self._collector.unstored_iteration) is None:
@@ -107,10 +127,32 @@ class Attempt:
         lost = f"its checkpoint of iteration {iteration} was not stored in time"
         return f"; {lost}, so the work since the one before is lost"
 
-    def _after_failure(self, rank: int | None, failed: Failed) -> Ending:
+    async def _after_failure(
+        self, rank: int | None, failed: Failed, machine_fault: str | None = None
+    ) -> Ending:
+        has_raised = failed.traceback is not None or not failed.retry
+        if has_raised and not failed.echo:  # Code reports a bad disk in too many ways to list.
+            machine_fault = await self._diagnose(self.devices)
         entry = self._context.jobs[self.claim.job_id]
+        ending = endings.after_failure(
+            self.claim, rank, failed, entry.failure_streak, machine_fault
+        )
         entry.failure_streak += 1
-        return endings.after_failure(self.claim, rank, failed, entry.failure_streak - 1)
+        if isinstance(failed, endings.Unresponsive) and self.leaving:
+            return replace(ending, reason=self.leaving)
+        return ending
+
+    async def _log_traceback(self, failure: Failure) -> None:
+        """Of a failure that the job gets past. That of one which ends it is in its `error`."""
+        if failure.traceback:
+            lines = [
+                *failure.traceback.splitlines(),
+                f"Restarting after {endings.headline(failure)}",
+            ]
+            batch = LogBatch(_AFTER_ALL_LINES, clock.now(), lines)
+            claim, append = self.claim, self._context.store.logs.append
+            with suppress(DiskFull, Superseded):
+                await retry_db(append, claim.job_id, claim.attempt, failure.rank or 0, [batch])
 
     async def _record(self, ending: Ending) -> None:
         context, job_id = self._context, self.claim.job_id
@@ -144,12 +186,13 @@ class Attempt:
             asyncio.create_task(self._read(rank, stream)): rank
             for rank, stream in enumerate(self._streams)
         }
+        hanging = asyncio.create_task(self._watchdog.run())
         try:
-            return await self._follow(reading, collecting)
+            return await self._follow(reading, collecting, hanging)
         finally:
-            for task in (collecting, *reading):
+            for task in (collecting, hanging, *reading):
                 task.cancel()
-            await asyncio.gather(collecting, *reading, return_exceptions=True)
+            await asyncio.gather(collecting, hanging, *reading, return_exceptions=True)
 
     async def _read(self, rank: int, stream: RankStream) -> Outcome:
         try:
@@ -160,14 +203,17 @@ class Attempt:
             return Failed(_LOST, retry=True, at=at)
 
     async def _follow(
-        self, reading: dict[asyncio.Task[Outcome], int], collecting: asyncio.Task[None]
+        self,
+        reading: dict[asyncio.Task[Outcome], int],
+        collecting: asyncio.Task[None],
+        hanging: asyncio.Task[tuple[int | None, Failed]],
     ) -> Ending:
         outcomes: dict[int, Outcome] = {}
-        failures: dict[int, Failed] = {}
+        failures: dict[int | None, Failed] = {}
         pending = set(reading)
         while pending and all(failed.echo for failed in failures.values()):
             done, _ = await asyncio.wait(
-                {*pending, collecting},
+                {*pending, collecting, hanging},
                 timeout=ECHO_SECONDS if failures else None,
                 return_when=asyncio.FIRST_COMPLETED,
             )
@@ -175,13 +221,15 @@ class Attempt:
                 collecting.result()  # It ends early only by raising.
             if not done:
                 break
+            if hanging in done:
+                failures.update([hanging.result()])
             for task in pending & done:
                 outcome = outcomes[reading[task]] = task.result()
                 if isinstance(outcome, Failed):
                     failures[reading[task]] = outcome
             pending -= done
         if failures:
-            ending = self._after_failure(*endings.first_cause(failures))
+            ending = await self._after_failure(*endings.first_cause(failures))
             await self._end_other_ranks(ending, pending, collecting)
             return ending
         self._collector.close()
@@ -209,15 +257,6 @@ class Attempt:
 async def _leave(device: Device) -> None:
     if device.info and not device.broken:
         try:
-            await device.actor.leave.remote()
+            await within(LEAVE_SECONDS, device.actor.leave.remote())
         except Exception:
             device.broken = True
-
-
-def _explain(error: BaseException) -> Failed:
-    if isinstance(error, RuntimeEnvSetupError):
-        said = "\n".join(str(error).strip().splitlines()[-20:])
-        return Failed(f"environment.pip: the packages could not be installed\n{said}", retry=False)
-    if isinstance(error, RayActorError):
-        return Failed(_LOST, retry=True, traceback=str(error))
-    return endings.as_failure(error)

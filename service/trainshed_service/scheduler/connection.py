@@ -11,6 +11,7 @@ from typing import Any
 
 from trainshed_core.home import stored_token
 from trainshed_core.launch import REAL_HOME
+from trainshed_core.machine import usable_cpus
 from trainshed_service.errors import RayLost
 from trainshed_service.scheduler import ray_private, ray_settings
 from trainshed_service.scheduler.node import start_node
@@ -39,7 +40,7 @@ def connect(settings: Settings, ray_dir: Path) -> None:
             if settings.ray_address:
                 _join(settings.ray_address, ray_dir)
             else:
-                _start(settings.cpus)
+                _start(settings.cpus or usable_cpus())
         except Exception as error:
             what = f"reach Ray at {settings.ray_address}" if settings.ray_address else "start Ray"
             raise RayLost(f"cannot {what}: {str(error).strip()}") from None
@@ -53,7 +54,7 @@ def _for_ray_alone() -> Iterator[None]:
     os.environ.update(hidden, HOME=os.environ[REAL_HOME])
 
 
-def _start(cpus: int | None) -> None:
+def _start(cpus: int) -> None:
     import ray
 
     ray_private.skip_helper_processes()

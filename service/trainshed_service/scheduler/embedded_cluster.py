@@ -1,28 +1,33 @@
 """The service's own Ray: one node that nobody else uses, with the usual devices kept warm."""
 
-import time
+import os
+from pathlib import Path
+from typing import Any
 
-from trainshed_service.scheduler.cluster import RayCluster
+from trainshed_service.errors import RayDamaged
+from trainshed_service.scheduler.cluster import UNCHECKED, RayCluster
 from trainshed_service.scheduler.policy import Placement, Shape
-from trainshed_service.scheduler.pool import Device, Lease, Machine
+from trainshed_service.scheduler.pool import Device, Lease, Machine, NotGranted
 
 MAX_WARM = 8
 """The most devices of one kind that stay warm. Each holds about 350 MB of memory."""
 WARM_CPUS_BESIDE_GPUS = 2
-RETRY_SECONDS = 5
-"""How long to wait before warming a device again after one failed to."""
 
 
 class EmbeddedCluster(RayCluster):
     may_grow = False
     refresh_seconds = 5
-    _warm_error: str | None = None
-    _warm_after = 0.0
+    grant_seconds = 60
+    _stuck = False
+
+    @property
+    def hold(self) -> str | None:
+        return next((m.problem for m in self.machines.values() if m.problem), None)
 
     def keep_warm(self) -> None:
         """Also lease the devices that are missing from the stock."""
         super().keep_warm()
-        for machine in self.usable if time.monotonic() >= self._warm_after else ():
+        for machine in [m for m in self.machines.values() if m.problem in (None, UNCHECKED)]:
             for shape, count in _stock(machine).items():
                 room = shape.fits(*self.pool.unleased(machine))
                 for _ in range(min(count - self._count(shape), room)):
@@ -38,12 +43,27 @@ class EmbeddedCluster(RayCluster):
         """A lease for each device, so that each can go back by itself."""
         return [self.pool.lease(shape, [node])[0] for node in placement.elements()]
 
-    def _drop(self, lease: Lease) -> None:
-        shape, task = lease.devices[0].shape, lease.devices[0].warming
-        if not shape.pip and task.done() and not task.cancelled() and task.exception():
-            self._warm_error = str(getattr(task.exception(), "cause", task.exception()))
-            self._warm_after = time.monotonic() + RETRY_SECONDS
-        super()._drop(lease)
+    def _update(self, alive: dict[str, dict[str, Any]]) -> None:
+        """Also raises `RayDamaged` if Ray can start no more devices. A new Ray can."""
+        super()._update(alive)
+        if self._stuck:
+            raise RayDamaged("Ray starts no more devices")
+        needed = [os.environ["RAY_AUTH_TOKEN_PATH"]]
+        for node in alive.values():
+            needed += [node["RayletSocketName"], node["ObjectStoreSocketName"]]
+        devices = list(self.pool.devices())
+        # Running jobs need none of these files, and are left alone until a new device does.
+        if not all(d.info for d in devices) or not any(d.job_id for d in devices) or self.hold:
+            for path in needed:
+                if not Path(path).exists():
+                    raise RayDamaged(f"Ray's file {path} was removed")
+
+    def _learn_from(self, device: Device) -> None:
+        super()._learn_from(device)
+        if error := device.error:
+            self._stuck |= isinstance(error, NotGranted) or isinstance(
+                error.__cause__, TimeoutError
+            )
 
     def _expired(self, lease: Lease) -> bool:
         device = lease.devices[0]
@@ -52,11 +72,9 @@ class EmbeddedCluster(RayCluster):
 
     def _not_ready(self) -> str | None:
         devices = list(self.pool.devices())
-        if not all(device.info or device.job_id for device in devices):
-            return "devices are warming up"
-        if not any(device.info for device in devices):
-            return super()._not_ready() or self._warm_error or "devices are warming up"
-        return None
+        if any(d.info for d in devices) and all(d.info or d.job_id for d in devices):
+            return None
+        return "devices are warming up"
 
     def _count(self, shape: Shape) -> int:
         return sum(device.shape == shape for device in self.pool.devices())

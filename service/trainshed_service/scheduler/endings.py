@@ -1,22 +1,31 @@
 """What a failure means for its job. Pure."""
 
-import errno
 import traceback
 from collections.abc import Mapping
 
 from trainshed_core.at import At
 from trainshed_core.errors import JobError
+from trainshed_core.machine import NO_ROOM
 from trainshed_core.protocol import Failed
 from trainshed_core.schemas.jobs import Failure, State
 from trainshed_service.errors import DiskFull, TooLarge
 from trainshed_service.store.attempts import Claim, Ending
 
 MAX_BACKOFF_SECONDS = 60
+MAX_EXCUSED_BACKOFF_SECONDS = 600
+"""For faults of the machine, after which a job tries again without end."""
 MAX_TEXT = 20_000
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
-def first_cause(failures: Mapping[int, Failed]) -> tuple[int, Failed]:
+class Stalled(Failed, frozen=True):
+    """No batch was finished for `stall_timeout_seconds`. Its traceback is every rank's stack."""
+
+
+class Unresponsive(Failed, frozen=True):
+    """It hung when it was asked to checkpoint. It might have gone on, so no restart is spent."""
+
+
+def first_cause(failures: Mapping[int | None, Failed]) -> tuple[int | None, Failed]:
     """The earliest failure that is more than the echo of another rank's."""
     return min(failures.items(), key=lambda entry: entry[1].echo)
 
@@ -25,52 +34,84 @@ def as_failure(error: BaseException) -> Failed:
     """An error that the scheduler met, or that an actor raised, while it ran an attempt."""
     text = "".join(traceback.format_exception(error))
     error = getattr(error, "cause", None) or error  # Ray wraps what an actor raises.
-    if isinstance(error, OSError) and error.errno in _NO_ROOM:
-        message = "the disk is full; free some space, then resume the job from its last checkpoint"
-        return Failed(message, retry=False)
-    if isinstance(error, JobError | DiskFull | TooLarge):
+    if isinstance(error, OSError) and error.errno in NO_ROOM:
+        return Failed("the disk is full; free some space", retry=False, no_room=True)
+    if isinstance(error, DiskFull):
+        return Failed(str(error), retry=False, no_room=True)
+    if isinstance(error, JobError | TooLarge):
         return Failed(str(error), retry=False)
     return Failed(f"{type(error).__name__}: {error}", retry=True, traceback=text)
 
 
-def after_failure(claim: Claim, rank: int | None, failed: Failed, failure_streak: int) -> Ending:
-    """`failure_streak` counts the job's earlier failures since its last checkpoint."""
+def internal_failure(error: Exception) -> Failure:
+    """An exception that the scheduler did not expect, while it dealt with one job."""
+    message = f"the scheduler cannot run this job: {type(error).__name__}: {error}"
+    text = "".join(traceback.format_exception(error))
+    return Failure(message=storable(message), traceback=storable(text))
+
+
+def after_failure(
+    claim: Claim,
+    rank: int | None,
+    failed: Failed,
+    failure_streak: int,
+    machine_fault: str | None = None,
+) -> Ending:
+    """`failure_streak` counts the job's earlier failures since its last checkpoint.
+
+    `machine_fault` is what was wrong with the disks or nodes when it failed, if anything.
+    """
     failure = Failure(
         message=storable(failed.message),
         rank=rank,
         at=failed.at,
         traceback=failed.traceback and storable(failed.traceback),
     )
-    headline = failure.message.strip().partition("\n")[0][:500]
-    what = headline if rank is None else f"rank {rank}: {headline}"
+    what = headline(failure)
+    if isinstance(failed, Unresponsive):
+        return Ending(State.QUEUED, what, failure)
+    if machine_fault or failed.no_room:
+        delay = _backoff(failure_streak, MAX_EXCUSED_BACKOFF_SECONDS)
+        reason = f"interrupted, with no restart spent: {machine_fault or what}"
+        return Ending(State.QUEUED, storable(reason), failure, delay)
     allowed = claim.config["max_restarts"]
     if not failed.retry:
         return Ending(State.FAILED, what, failure)
-    if claim.last_failure and _repeats(failure, claim.last_failure):
+    if not isinstance(failed, Stalled) and _repeats(failure, claim.last_failure):
         return Ending(State.FAILED, f"{what} (twice at the same place)", failure)
     if claim.restarts >= allowed:
         spent = f" (after {allowed} restart{'s' if allowed > 1 else ''})" if allowed else ""
         return Ending(State.FAILED, what + spent, failure)
-    # Most faults strike once, so only a job that gets nowhere is made to wait.
-    delay = min(2 ** min(failure_streak - 1, 10), MAX_BACKOFF_SECONDS) if failure_streak else 0
+    delay = _backoff(failure_streak, MAX_BACKOFF_SECONDS)
     reason = f"restart {claim.restarts + 1} of {allowed}, after {what}"
     return Ending(State.QUEUED, reason, failure, delay, {"restarts": claim.restarts + 1})
 
 
-def _repeats(failure: Failure, last: Failure) -> bool:
+def headline(failure: Failure) -> str:
+    line = failure.message.strip().partition("\n")[0][:500]
+    return line if failure.rank is None else f"rank {failure.rank}: {line}"
+
+
+def _backoff(failure_streak: int, most: int) -> int:
+    """Most faults strike once, so only a job that gets nowhere is made to wait."""
+    return min(1 << min(failure_streak - 1, 10), most) if failure_streak else 0
+
+
+def _repeats(failure: Failure, last: Failure | None) -> bool:
     """A run is repeatable, so an exception that came twice at one place will come again."""
 
     def place(at: At | None) -> At | None:
         return at and at.copy(thread=0, rank=0)
 
     return (
-        failure.traceback is not None
+        last is not None
+        and failure.traceback is not None
         and failure.at is not None
         and (failure.message, place(failure.at)) == (last.message, place(last.at))
     )
 
 
 def storable(text: str) -> str:
-    text = text.replace("\0", "\ufffd")
+    text = text.replace("\0", "\ufffd").encode(errors="backslashreplace").decode()
     half = MAX_TEXT // 2
     return text if len(text) <= MAX_TEXT else f"{text[:half]}\n[cut]\n{text[-half:]}"

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainshed_core.config.job import Devices
 from trainshed_service.store.attempts import OpenJob
@@ -14,14 +14,21 @@ if TYPE_CHECKING:
 @dataclass(eq=False, slots=True)
 class JobEntry:
     row: OpenJob
-    """As last read. Once the job has ended, the last that was read before."""
+    """As last read. A job that has left the queue and still has its attempt shows as cancelled."""
     devices: Devices
-    pip: list[str]
+    may_grow: bool
+    """Only training keeps its work when it restarts, so nothing else is worth growing."""
     attempt: "Attempt | None" = None
     failure_streak: int = 0
     """How often it has failed since its last checkpoint."""
     watched_until: float = 0
     """Until when, by the monotonic clock, somebody is reading its events or logs."""
+
+    @classmethod
+    def of(cls, row: OpenJob, config: dict[str, Any]) -> "JobEntry":
+        return cls(
+            row, Devices.model_validate(config["devices"]), config["operation"] == "training"
+        )
 
     @property
     def watched(self) -> bool:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 import socket
 from contextlib import suppress
 
@@ -10,12 +9,20 @@ from msgspec import msgpack
 
 from trainshed_core.frames import frame, next_frame
 from trainshed_core.storage import Storage
-from trainshed_service import layout
-from trainshed_service.errors import DiskFull, Unavailable
+from trainshed_service.errors import DiskFull, RayDamaged, Unavailable
 from trainshed_service.scheduler.context import SchedulerContext
+from trainshed_service.scheduler.disks import Disks
 from trainshed_service.scheduler.embedded_cluster import EmbeddedCluster
-from trainshed_service.scheduler.messages import Changed, Seen, Stop, ToScheduler, Watch
-from trainshed_service.scheduler.pool import ActorSetup, Pool
+from trainshed_service.scheduler.messages import (
+    Alive,
+    Changed,
+    Seen,
+    Stop,
+    ToScheduler,
+    Wake,
+    Watch,
+)
+from trainshed_service.scheduler.pool import ActorSetup
 from trainshed_service.scheduler.scheduler import Scheduler
 from trainshed_service.scheduler.shared_cluster import SharedCluster
 from trainshed_service.settings import Settings
@@ -26,44 +33,66 @@ logger = logging.getLogger(__name__)
 
 IDLE_PASS_SECONDS = 2
 """The time between passes when nothing wakes the loop."""
+BEAT_SECONDS = 5
 STOPPED = "the service was stopped"
 
 
-async def run_scheduler(settings: Settings, link: socket.socket) -> None:
+async def run_scheduler(settings: Settings, probe: str, link: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=link)
-    await SchedulerLoop(settings, reader, writer).run()
+    await SchedulerLoop(settings, probe, reader, writer).run()
 
 
 class SchedulerLoop:
     def __init__(
-        self, settings: Settings, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        settings: Settings,
+        probe: str,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
     ) -> None:
         self._settings = settings
         self._reader, self._writer = reader, writer
         self._woken = asyncio.Event()
         self._seen = ""
         wake = self._woken.set
-        storage = Storage(settings.storage)
+        storage = Storage(settings.storage, probe)
         context = SchedulerContext(
             Store(Database(settings.database)),
             storage,
             lambda job_id: writer.write(frame(Changed(job_id))),
         )
         # On a shared cluster each node chooses its own folder.
-        node_dir = None if settings.ray_address else str(settings.home / "node")
-        pool = Pool(ActorSetup(node_dir, storage.url, _probe(storage)), wake)
+        node_dir = None if settings.ray_address else settings.home / "node"
+        setup = ActorSetup(str(node_dir) if node_dir else None, storage.url, probe)
         kind = SharedCluster if settings.ray_address else EmbeddedCluster
-        self._cluster = kind(pool, settings.idle_seconds, wake)
-        self._scheduler = Scheduler(context, self._cluster, wake)
+        self._cluster = kind(setup, settings.idle_seconds, wake)
+        database = context.store.database
+        folders = [database.path.parent] if database.is_sqlite else []
+        self._disks = Disks(storage, probe, [*folders, node_dir] if node_dir else folders, wake)
+        self._scheduler = Scheduler(context, self._cluster, self._disks, wake)
 
     async def run(self) -> None:
+        beating = asyncio.create_task(self._beat())
         await self._cluster.refresh()
-        tasks = [asyncio.create_task(c) for c in (self._listen(), self._watch(), self._schedule())]
+        await self._disks.check(write=False)
+        chores = self._listen(), self._watch(), self._disks.watch(), self._schedule()
+        tasks = [asyncio.create_task(chore) for chore in chores]
         done, others = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in others:
             task.cancel()
-        done.pop().result()
-        await self._stop()
+        try:
+            done.pop().result()
+        except RayDamaged as error:
+            self._publish(f"{error}; Ray is starting again")
+            await self._stop(str(error))
+            raise
+        await self._stop(STOPPED)
+        beating.cancel()
+
+    async def _beat(self) -> None:
+        while True:
+            self._writer.write(frame(Alive()))
+            await asyncio.sleep(BEAT_SECONDS)
 
     async def _listen(self) -> None:
         """Until we are told to stop."""
@@ -73,7 +102,8 @@ class SchedulerLoop:
                     return
                 case Watch(job_id):
                     self._scheduler.watch(job_id)
-                case _:
+                case Wake(job_id):
+                    self._scheduler.ledger.invalidate(job_id)
                     self._woken.set()
 
     async def _watch(self) -> None:
@@ -82,35 +112,40 @@ class SchedulerLoop:
             await self._cluster.refresh()
 
     async def _schedule(self) -> None:
-        away = False
+        away: str | None = None
         while True:
             self._woken.clear()
             self._scheduler.reap()
             self._cluster.drop_broken()
-            self._publish()
+            self._publish(away)
             try:
                 backoff_seconds = await self._scheduler.schedule()
-                away = False
+                away = None
             except (Unavailable, DiskFull) as error:
                 if not away:
                     logger.warning("%s; no job starts until that changes", error)
-                away, backoff_seconds = True, 0.5
+                # Without the database's address, since `/readyz` shows this to anybody.
+                what = "has no room" if isinstance(error, DiskFull) else "takes no writes"
+                away, backoff_seconds = f"the database {what}; see the service's log", 0.5
             self._cluster.keep_warm()
-            self._publish()
+            self._publish(away)
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(backoff_seconds or 1e9, IDLE_PASS_SECONDS)):
                     await self._woken.wait()
 
-    def _publish(self) -> None:
-        seen = self._cluster.describe().model_dump_json()
+    def _publish(self, fault: str | None) -> None:
+        cluster = self._cluster.describe()
+        if reason := self._scheduler.hold or fault:
+            cluster = cluster.model_copy(update={"ready": False, "reason": reason})
+        seen = cluster.model_dump_json()
         if seen != self._seen:
             self._seen = seen
             self._writer.write(frame(Seen(seen)))
 
-    async def _stop(self) -> None:
+    async def _stop(self, reason: str) -> None:
         attempts = [attempt for _, attempt in self._scheduler.running]
         for attempt in attempts:
-            attempt.suspend(STOPPED)
+            attempt.suspend(reason)
         if tasks := [attempt.task for attempt in attempts]:
             await asyncio.wait(tasks, timeout=self._settings.stop_timeout_seconds)
         if late := [attempt for attempt in attempts if not attempt.task.done()]:
@@ -123,14 +158,3 @@ class SchedulerLoop:
                 attempt.abort(STOPPED)
             await asyncio.wait([attempt.task for attempt in late], timeout=3)
         self._cluster.close()
-
-
-def _probe(storage: Storage) -> str:
-    if names := storage.names_in(layout.PROBES):
-        return f"{layout.PROBES}/{names[0]}"
-    path = f"{layout.PROBES}/{secrets.token_hex(16)}"
-    with storage.draft() as (file, draft):
-        file.write(b"probe")
-        file.close()
-        storage.publish(draft, path)
-    return path

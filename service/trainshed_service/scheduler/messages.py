@@ -11,10 +11,13 @@ class Configure(Struct, tag=True):
 
     settings: str
     ray_dir: str
+    storage_probe: str
 
 
 class Wake(Struct, tag=True):
-    """A job has changed."""
+    """A job's row has changed. Without an id, any may have."""
+
+    job_id: str | None
 
 
 class Watch(Struct, tag=True):
@@ -36,6 +39,10 @@ class Seen(Struct, tag=True):
     """A `Cluster` as JSON."""
 
 
+class Alive(Struct, tag=True):
+    """Sent every few seconds once Ray is up. A scheduler that falls silent is replaced."""
+
+
 class Ended(Struct, tag=True):
     """The scheduler's last message: why it stops."""
 
@@ -43,4 +50,4 @@ class Ended(Struct, tag=True):
 
 
 ToScheduler = Configure | Wake | Watch | Stop
-FromScheduler = Changed | Seen | Ended
+FromScheduler = Changed | Seen | Alive | Ended

@@ -10,18 +10,25 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import psutil
 
 from trainshed_core.home import stored_token
 from trainshed_core.launch import node_folder
 from trainshed_core.lifeline import die_with_parent
+from trainshed_core.machine import usable_cpus
 from trainshed_service.errors import RayLost
 from trainshed_service.scheduler import ray_settings
 from trainshed_service.settings import Settings
 
-_NOTICE_A_NEW_HEAD = {"RAY_raylet_liveness_self_check_interval_ms": "3000"}
-"""By default a node asks only once a minute whether the head still knows it."""
+_DRAIN_SECONDS = "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"
+_DEFAULTS = {
+    # By default a node asks only once a minute whether the head still knows it.
+    "RAY_raylet_liveness_self_check_interval_ms": "3000",
+    _DRAIN_SECONDS: "60",  # How long a node that is told to stop lets its jobs checkpoint.
+}
+CHECK_SECONDS = 5
 
 
 def start_node(
@@ -47,18 +54,23 @@ def start_node(
     reader = threading.Thread(target=said.extend, args=(process.stdout,), daemon=True)
     reader.start()
     while process.poll() is None:
-        if _raylet_listens(process.pid):
+        if _raylet_sockets(process.pid):
             return process
         time.sleep(0.1)
     reader.join(1)
     raise RayLost("".join(list(said)))
 
 
-def _raylet_listens(parent: int) -> bool:
+def _raylet_sockets(parent: int) -> list[Path]:
+    """The socket files through which workers reach the node, once it also listens on its port."""
     with suppress(psutil.Error):
-        raylets = [child for child in psutil.Process(parent).children() if child.name() == "raylet"]
-        return any(c.status == psutil.CONN_LISTEN for r in raylets for c in r.net_connections())
-    return False
+        for child in psutil.Process(parent).children():
+            if child.name() == "raylet" and any(
+                c.status == psutil.CONN_LISTEN for c in child.net_connections()
+            ):
+                addresses = {str(connection.laddr) for connection in child.net_connections("unix")}
+                return [Path(address) for address in addresses if address.startswith("/")]
+    return []
 
 
 def run_node(
@@ -76,12 +88,7 @@ def run_node(
         token_file.parent.mkdir(mode=0o700, exist_ok=True)
         stored_token(token_file)
         print(f"Made Ray's token. Copy {token_file} to the same place on every other machine.")
-    environment = (
-        _NOTICE_A_NEW_HEAD
-        | Settings.other_variables()
-        | ray_settings.token_variables()
-        | ray_settings.quiet_variables(node_folder() / "ray-home")
-    )
+    cpus = usable_cpus() if cpus is None else cpus
     chosen = {"num-cpus": cpus, "num-gpus": gpus, "node-ip-address": node_ip}
     options = [f"--{name}={value}" for name, value in chosen.items() if value is not None]
     if head:
@@ -95,7 +102,7 @@ def run_node(
     try:
         while True:
             try:
-                _run_once(options, environment, up)
+                _run_once(options, up)
                 has_been_up = True
                 print("Ray has ended on this machine; starting it again.", flush=True)
             except RayLost as error:
@@ -107,17 +114,28 @@ def run_node(
         return 0
 
 
-def _run_once(options: list[str], environment: dict[str, str], up: str) -> None:
+def _run_once(options: list[str], up: str) -> None:
+    # Each time, since the private HOME that keeps Ray from calling out may have been removed.
+    environment = (
+        _DEFAULTS
+        | Settings.other_variables()
+        | ray_settings.token_variables()
+        | ray_settings.quiet_variables(node_folder() / "ray-home")
+    )
     theirs, lifeline = os.pipe()
     process = None
     try:
         process = start_node(options, environment, partial(die_with_parent, theirs), (theirs,))
         print(up, flush=True)
-        process.wait()
+        # If a cleaner of temporary files removes these, Ray runs on but starts no more workers.
+        sockets = _raylet_sockets(process.pid)
+        while process.poll() is None and all(path.exists() for path in sockets):
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(CHECK_SECONDS)
     finally:
-        if process:  # Given the chance, a node tells the head that it is leaving.
+        if process:  # Ray gives the head notice, and waits until the node's jobs have left.
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
-                process.wait(10)
+                process.wait(float(environment[_DRAIN_SECONDS]) + 10)
         os.close(lifeline)
         os.close(theirs)

@@ -9,6 +9,8 @@ from trainshed_core.config.job import Devices
 from trainshed_core.schemas.cluster import Cluster, DeviceKind
 
 MAX_WANTED = 4
+MAX_PLACE = 50
+"""How many waiting jobs are told their place. Each start rewrites the reasons of them all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +19,6 @@ class Shape:
 
     kind: DeviceKind
     cpus: int
-    pip: tuple[str, ...] = ()
 
     @property
     def gpus(self) -> int:
@@ -32,9 +33,9 @@ class Shape:
         return f"{count} {self.kind} device{'' if count == 1 else 's'}{cores}"
 
 
-def shape_of(devices: Devices, has_gpus: bool, pip: Iterable[str] = ()) -> Shape:
+def shape_of(devices: Devices, has_gpus: bool) -> Shape:
     on_gpus = devices.kind == "cuda" or (devices.kind == "auto" and has_gpus)
-    return Shape("cuda" if on_gpus else "cpu", devices.cpus_per_device, tuple(pip))
+    return Shape("cuda" if on_gpus else "cpu", devices.cpus_per_device)
 
 
 def _too_large(shape: Shape, least: int, nodes: Iterable[tuple[int, int]]) -> str | None:
@@ -123,6 +124,27 @@ class Plan:
             self.wanted.append((shape, count))
 
 
+def depth(running: Sequence[Demand], rooms: Rooms) -> int:
+    """How many queued jobs that want the same devices can bear on a plan, from the first on.
+
+    Each that starts or reserves takes a free core or counts on a running job.
+    """
+    free = sum(max(room.free_cpus, 0) + room.tied.total() for room in rooms.values())
+    return free + len(running) + MAX_PLACE
+
+
+def wait_reason(job: Demand, place: int | None = None, reserved_for: str | None = None) -> str:
+    """`place` counts from 1. None is somewhere behind `MAX_PLACE`."""
+    parts = [f"waiting for {job.shape.describe(job.min_count)}"]
+    if place is None or place > MAX_PLACE:
+        return f"{parts[0]}; at least {MAX_PLACE} jobs are ahead in the queue"
+    if place > 1:
+        parts.append(f"number {place} in the queue")
+    if reserved_for:
+        parts.append(f"the idle devices are reserved for job {reserved_for}")
+    return "; ".join(parts)
+
+
 def plan(queued: Sequence[Demand], running: Sequence[Demand], rooms: Rooms) -> Plan:
     """Serve the queue by priority, then by age.
 
@@ -134,7 +156,9 @@ def plan(queued: Sequence[Demand], running: Sequence[Demand], rooms: Rooms) -> P
     sizes = [(room.cpus, room.gpus) for room in rooms.values()]
     too_large = cache(lambda shape, least: _too_large(shape, least, sizes))
     holders = list(running)
-    exhausted: set[Shape] = set()  # Keeps a pass short, however long the queue is.
+    exhausted: set[Shape] = set()  # Those of which every device, busy or not, is reserved.
+    shapes = {job.shape for job in queued}
+    reserved_for: dict[Shape, str] = {}  # The first job to reserve idle devices of each shape.
     for job in sorted(queued, key=_queue_order):
         if why := too_large(job.shape, job.min_count):
             result.too_large[job.job_id] = why
@@ -142,9 +166,12 @@ def plan(queued: Sequence[Demand], running: Sequence[Demand], rooms: Rooms) -> P
             result.start[job.job_id] = _take(job.shape, count, rooms)
             continue
         else:
-            result.wait[job.job_id] = f"waiting for {job.shape.describe(job.min_count)}"
+            place = len(result.wait) + 1
+            result.wait[job.job_id] = wait_reason(job, place, reserved_for.get(job.shape))
             if job.shape not in exhausted:
+                idle = {shape: _fits(shape, rooms) for shape in shapes - reserved_for.keys()}
                 _reserve(job, holders, rooms, result.suspend)
+                reserved_for |= {s: job.job_id for s in idle if _fits(s, rooms) < idle[s]}
                 if not _fits_without(job.shape, holders, rooms):
                     exhausted.add(job.shape)
         result.want(job.shape, job.min_count)

@@ -15,10 +15,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from trainshed.device.actor import DeviceActor
 from trainshed_core.launch import DeviceInfo
 from trainshed_core.schemas import cluster as schemas
+from trainshed_service.scheduler.awake import within
 from trainshed_service.scheduler.policy import Placement, Room, Shape
 
-LEASE_TIMEOUT_SECONDS = 10
-"""How long Ray may take to grant what looked free, before we assume that somebody else got it."""
+WARM_UP_SECONDS = 300
+"""How long an actor may take to start and to import torch."""
 ANSWER_SECONDS = 20
 """How long an actor may be silent before its device counts as lost."""
 _NODE_LABEL = "ray.io/node-id"
@@ -27,6 +28,10 @@ _Actor = ray.remote(DeviceActor)
 
 class NotGranted(Exception):
     """Ray did not grant a lease."""
+
+
+class NotStarted(Exception):
+    """A device did not warm up. That is a fault of its node, and of no job."""
 
 
 @dataclass
@@ -40,6 +45,10 @@ class Machine:
     """What other users of the Ray cluster hold."""
     others_gpus: int = 0
     problem: str | None = None
+    """Why no job starts here."""
+    gpu_problem: str | None = None
+    """Why `gpus` is 0, although Ray counts some."""
+    draining: bool = False
 
 
 @dataclass(eq=False)
@@ -59,7 +68,13 @@ class Device:
     def info(self) -> DeviceInfo | None:
         """None until it is warm."""
         task = self.warming
-        return task.result() if task.done() and not (task.cancelled() or task.exception()) else None
+        return task.result() if task.done() and not (task.cancelled() or self.error) else None
+
+    @property
+    def error(self) -> BaseException | None:
+        """Why it did not warm up, if so."""
+        task = self.warming
+        return task.exception() if task.done() and not task.cancelled() else None
 
     def describe(self) -> schemas.Device:
         return schemas.Device(
@@ -94,9 +109,10 @@ class ActorSetup:
 
 
 class Pool:
-    def __init__(self, setup: ActorSetup, wake: Callable[[], None]) -> None:
+    def __init__(self, setup: ActorSetup, grant_seconds: float, wake: Callable[[], None]) -> None:
         self.leases: list[Lease] = []
         self._setup = setup
+        self._grant_seconds = grant_seconds
         self._wake = wake
         self._numbers = itertools.count()
 
@@ -142,12 +158,12 @@ class Pool:
             device.job_id = job_id
         return claimed
 
-    def release(self, devices: list[Device]) -> None:
-        for device in devices:
-            device.job_id = device.rank = device.pid = None
+    def release(self, job_id: str) -> None:
         for lease in self.leases:
-            if any(device in devices for device in lease.devices):
-                lease.idle_since = time.monotonic()
+            for device in lease.devices:
+                if device.job_id == job_id:
+                    device.job_id = device.rank = device.pid = None
+                    lease.idle_since = time.monotonic()
 
     def lease(self, shape: Shape, nodes: list[str]) -> list[Device]:
         """Ask Ray for a device on each of `nodes`, all or none. They are still warming up."""
@@ -191,7 +207,6 @@ class Pool:
             actor = _Actor.options(
                 num_cpus=shape.cpus,
                 num_gpus=shape.gpus,
-                runtime_env={"pip": list(shape.pip)} if shape.pip else None,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
             ).remote(shape.cpus, self._setup.node_dir)
             device = Device(f"{shape.kind}-{next(self._numbers)}", shape, node, actor)
@@ -203,18 +218,26 @@ class Pool:
 
     async def _warm_up(self, device: Device, group: PlacementGroup) -> DeviceInfo:
         try:
-            await asyncio.wait_for(group.ready(), LEASE_TIMEOUT_SECONDS)
-        except TimeoutError:
+            await within(self._grant_seconds, group.ready())
+        except (TimeoutError, ray.exceptions.RayError):
             raise NotGranted from None
-        setup = self._setup
-        info: DeviceInfo = await device.actor.warm_up.remote(setup.storage_url, setup.storage_probe)
+        try:
+            call = device.actor.warm_up.remote(self._setup.storage_url, self._setup.storage_probe)
+            info: DeviceInfo = await within(WARM_UP_SECONDS, call)
+        except TimeoutError as error:
+            remedy = "see Ray's logs on its node, and restart Ray there"
+            raise NotStarted(f"a device did not start in {WARM_UP_SECONDS} s; {remedy}") from error
+        except ray.exceptions.RayError as error:
+            raise NotStarted(
+                f"a device did not start: {getattr(error, 'cause', None) or error}"
+            ) from error
         return info
 
     async def _watch(self, device: Device) -> None:
         with suppress(Exception):  # Whoever waits for the device to warm up reports the cause.
             await device.warming
             self._wake()
-            while await asyncio.wait_for(device.actor.heartbeat.remote(), ANSWER_SECONDS):
+            while await within(ANSWER_SECONDS, device.actor.heartbeat.remote()):
                 pass
         device.broken = True
         if device.info:

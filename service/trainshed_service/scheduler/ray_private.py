@@ -61,3 +61,12 @@ def free_resources() -> dict[str, dict[str, float]]:
 
         return dict(available_resources_per_node())
     return {}
+
+
+def draining_nodes() -> list[str]:
+    """The nodes that have given notice. Without it, their jobs restart as after a crash."""
+    with suppress(*_MISSING):
+        from ray._private.state import state
+
+        return list(state.get_draining_nodes())
+    return []

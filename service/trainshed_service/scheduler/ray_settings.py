@@ -32,6 +32,7 @@ def quiet_variables(private_home: Path) -> dict[str, str]:
         "XDG_CONFIG_HOME": os.environ.get("XDG_CONFIG_HOME", str(home / ".config")),
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(home / ".cache")),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_memory_monitor_refresh_ms": "0",  # It would kill the small actor, not the large job.
         "RAY_worker_niceness": "0",  # Actors must answer in time. Ranks lower their own.
         # gRPC's own resolver waits for DNS even where /etc/hosts has the name.
         "GRPC_DNS_RESOLVER": "native",
@@ -51,7 +52,6 @@ def embedded_variables(token_file: Path) -> dict[str, str]:
         "RAY_task_events_report_interval_ms": "0",
         "RAY_event_stats": "0",
         "REPORTER_UPDATE_INTERVAL_MS": "600000",  # Ray's agent, sampling every process.
-        "RAY_memory_monitor_refresh_ms": "0",  # It would kill the small actor, not the large job.
         **dict.fromkeys(IDLE_TIMERS, "1000"),
         "RAY_enable_worker_prestart": "0",
         # Keeps Ray's workers in our process group, so that they die with it.

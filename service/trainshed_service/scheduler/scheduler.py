@@ -1,40 +1,62 @@
 """One pass of scheduling: compare the rows with the cluster, ask the policy, and act."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
-from trainshed_core.config.job import Devices
-from trainshed_core.schemas.jobs import ACTIVE, State
-from trainshed_service.errors import NotFound, Superseded
-from trainshed_service.scheduler import policy
+from ray.exceptions import RayError
+
+from trainshed_core.schemas.jobs import ACTIVE, Failure, State
+from trainshed_service.errors import DiskFull, NotFound, Superseded, Unavailable
+from trainshed_service.scheduler import endings, policy
 from trainshed_service.scheduler.attempt import Attempt
 from trainshed_service.scheduler.cluster import RayCluster
 from trainshed_service.scheduler.context import SchedulerContext
+from trainshed_service.scheduler.disks import Disks
 from trainshed_service.scheduler.entry import JobEntry
+from trainshed_service.scheduler.ledger import Ledger
 from trainshed_service.scheduler.messages import WATCH_SECONDS
+from trainshed_service.scheduler.pool import Device
+from trainshed_service.scheduler.reasons import HELD, Reasons
 from trainshed_service.store import clock
 from trainshed_service.store.attempts import Ending, OpenJob
+
+logger = logging.getLogger(__name__)
 
 
 class Scheduler:
     def __init__(
-        self, context: SchedulerContext, cluster: RayCluster, wake: Callable[[], None]
+        self, context: SchedulerContext, cluster: RayCluster, disks: Disks, wake: Callable[[], None]
     ) -> None:
+        self.ledger = Ledger(context, self._note_fault)
         self._context = context
         self._jobs = context.jobs
         self._store = context.store.attempts
         self._cluster = cluster
+        self._disks = disks
         self._wake = wake
+        self._reasons = Reasons(context, wake)
+        self._held: str | None = None
         self._early_watches: set[str] = set()
         """Jobs that somebody began to read before we had read their rows."""
+        self._orphans: set[JobEntry] = set()
+        """Jobs whose rows may say that they run, although no attempt of ours does."""
+        self._faults: list[tuple[str, Exception]] = []
+        """Jobs that raised something unexpected, and are yet to be failed for it."""
+
+    @property
+    def hold(self) -> str | None:
+        """The fault of the machine that keeps every job from starting, if there is one."""
+        return self._disks.problem or self._cluster.hold
 
     @property
     def running(self) -> list[tuple[JobEntry, Attempt]]:
-        return [(entry, entry.attempt) for entry in self._jobs.values() if entry.attempt]
+        holders = {device.job_id for device in self._cluster.pool.devices() if device.job_id}
+        entries = sorted((self._jobs[job_id] for job_id in holders), key=lambda e: e.row.key)
+        return [(entry, entry.attempt) for entry in entries if entry.attempt]
 
     def reap(self) -> None:
         """Free the devices of attempts whose ending is stored.
@@ -42,10 +64,13 @@ class Scheduler:
         Only before the rows are read, so that a job that restarts keeps its place in the queue.
         """
         for entry, attempt in self.running:
+            self.ledger.invalidate(entry.row.id)  # Attempts change their rows without a word.
             if attempt.task.done():
-                attempt.task.result()
-                self._cluster.pool.release(attempt.devices)
+                self._cluster.pool.release(entry.row.id)
                 entry.attempt = None
+                self._reasons.outdate([entry])
+                if isinstance(error := attempt.task.exception(), Exception):
+                    self._note_fault(entry.row.id, error)
 
     def watch(self, job_id: str) -> None:
         if (entry := self._jobs.get(job_id)) is None:
@@ -58,137 +83,166 @@ class Scheduler:
     async def schedule(self) -> float | None:
         """Gives the seconds until a job's back-off ends, if one is waiting for that."""
         await self._read()
-        await self._steer()
+        for entry, attempt in self.running:
+            with self._containing(entry):
+                await self._steer(entry.row, attempt)
         cluster, now = self._cluster, clock.now()
-        queued = [e for e in self._jobs.values() if e.row.state == State.QUEUED and not e.attempt]
-        has_gpus = cluster.has_gpus
-        demands = {e.row.id: _demand(e, has_gpus) for e in queued if e.row.not_before <= now}
-        plan = policy.plan(
-            list(demands.values()),
-            [_holding(entry.row, attempt) for entry, attempt in self.running],
-            {machine.id: cluster.pool.room(machine) for machine in cluster.usable},
-        )
+        running = [_holding(entry, attempt) for entry, attempt in self.running]
+        rooms = {machine.id: cluster.pool.room(machine) for machine in cluster.usable}
+        front, backing_off = self.ledger.queue.front(policy.depth(running, rooms), now)
+        has_gpus, hold = cluster.has_gpus, self.hold
+        demands = {entry.row.id: _demand(entry, has_gpus) for entry in front}
+        plan = policy.Plan() if hold else policy.plan(list(demands.values()), running, rooms)
         for entry, attempt in self.running:
             if reason := plan.suspend.get(entry.row.id):
                 attempt.suspend(reason)
         for job_id, placement in plan.start.items():
-            await self._start(self._jobs[job_id], demands[job_id].shape, placement)
+            with self._containing(self._jobs[job_id]):
+                await self._start(self._jobs[job_id], demands[job_id].shape, placement)
         cluster.request(plan.wanted)
-        await self._explain(plan)
-        delays = (entry.row.not_before - now for entry in queued)
-        return min((delay / 1000 for delay in delays if delay > 0), default=None)
+        await self._explain(plan, hold, now)
+        return min(((entry.row.not_before - now) / 1000 for entry in backing_off), default=None)
 
     async def _read(self) -> None:
-        """Bring the entries up to date with the rows."""
+        await self._fail_faulty()
         early = set(self._early_watches)
-        rows = {row.id: row for row in await asyncio.to_thread(self._store.open_jobs)}
-        unknown = iter(rows.keys() - self._jobs.keys())
-        while some := list(islice(unknown, 500)):
-            for job_id, config in (await asyncio.to_thread(self._store.configs, some)).items():
-                devices = Devices.model_validate(config["devices"])
-                self._jobs[job_id] = JobEntry(rows[job_id], devices, config["environment"]["pip"])
-        for job_id, entry in list(self._jobs.items()):
-            if job_id in rows:
-                entry.row = rows[job_id]
-            elif entry.attempt:
-                entry.attempt.abort("stopped by request")
-            else:
-                del self._jobs[job_id]
+        changed = await self.ledger.read()
+        self._reasons.outdate(changed)
+        self._orphans.update(changed)
+        for entry in list(self._orphans):
+            if entry.row.state in ACTIVE and entry.attempt is None:
+                with self._containing(entry):
+                    await self._requeue(entry.row)
+            self._orphans.remove(entry)
         for job_id in self._early_watches & self._jobs.keys():
             self.watch(job_id)
         self._early_watches -= early
 
-    async def _steer(self) -> None:
-        """Make the attempts and the rows agree."""
-        for entry in self._jobs.values():
-            job, attempt = entry.row, entry.attempt
-            if attempt is None:
-                if job.state in ACTIVE:
-                    ending = Ending(State.QUEUED, "the service or its Ray was restarted")
-                    with suppress(Superseded):
-                        await asyncio.to_thread(self._store.end, job.id, job.attempt, ending)
-                    self._wake()
-            elif job.state not in ACTIVE:
-                attempt.abort("stopped by request")
-            elif not attempt.training and any(
-                device.node not in self._cluster.machines for device in attempt.devices
-            ):
-                attempt.abort("a node was lost while the job started")
-            elif job.pausing:
-                # The reason shows only if the pause is called off before the checkpoint is stored.
-                attempt.suspend("resumed before it had paused")
-            elif job.learning_rate_scale != attempt.sent_scale and attempt.training:
-                with suppress(NotFound):
-                    changes = await asyncio.to_thread(self._store.scale_changes, job.id)
-                    if changes and changes[-1].at is None:
-                        attempt.command(changes[-1])
-                    attempt.sent_scale = changes[-1].scale if changes else 1.0
+    async def _requeue(self, job: OpenJob) -> None:
+        ending = Ending(State.QUEUED, "the service or its Ray was restarted")
+        with suppress(Superseded):
+            await asyncio.to_thread(self._store.end, job.id, job.attempt, ending)
+        self.ledger.invalidate(job.id)
+        self._wake()
+
+    async def _steer(self, job: OpenJob, attempt: Attempt) -> None:
+        """Make the attempt agree with its row and its nodes."""
+        machines = [self._cluster.machines.get(device.node) for device in attempt.devices]
+        if job.state not in ACTIVE:
+            attempt.abort("stopped by request")
+        elif None in machines and not attempt.training:
+            attempt.abort("a node was lost while the job started")
+        elif job.pausing:
+            # The reason shows only if the pause is called off before the checkpoint is stored.
+            attempt.suspend("resumed before it had paused")
+        elif draining := [machine.hostname for machine in machines if machine and machine.draining]:
+            attempt.suspend(f"{draining[0]} is shutting down")
+        elif job.learning_rate_scale != attempt.sent_scale and attempt.training:
+            with suppress(NotFound):
+                changes = await asyncio.to_thread(self._store.scale_changes, job.id)
+                if changes and changes[-1].at is None:
+                    attempt.command(changes[-1])
+                attempt.sent_scale = changes[-1].scale if changes else 1.0
 
     async def _start(
         self, entry: JobEntry, shape: policy.Shape, placement: policy.Placement
     ) -> None:
-        job = entry.row
+        job_id = entry.row.id
         nodes = f" across {len(placement)} nodes" if len(placement) > 1 else ""
         where = shape.describe(placement.total()) + nodes
         machines = dict(self._cluster.machines)
+        self.ledger.invalidate(job_id)
         if placement.keys() <= machines.keys() and (
             claim := await asyncio.to_thread(
-                self._store.begin, job.id, placement.total(), f"starting on {where}", shape.kind
+                self._store.begin, job_id, placement.total(), f"starting on {where}", shape.kind
             )
         ):
-            devices = self._cluster.claim(job.id, shape, placement, machines)
-            entry.attempt = Attempt(self._context, claim, devices, where, self._wake)
-            self._context.changed(job.id)
+            devices = self._cluster.claim(job_id, shape, placement, machines)
+            entry.attempt = Attempt(
+                self._context, claim, devices, where, self._diagnose, self._wake
+            )
+            self._context.changed(job_id)
         else:
             self._wake()
 
-    async def _explain(self, plan: policy.Plan) -> None:
-        """Tell the jobs that did not start why."""
-        jobs = self._jobs
-        reasons = {
-            job_id: _still(jobs[job_id].row.reason, why) for job_id, why in plan.wait.items()
-        }
-        problems = [m.problem for m in self._cluster.machines.values() if m.problem]
+    async def _diagnose(self, devices: list[Device]) -> str | None:
+        return await self._disks.check() or await self._cluster.diagnose(devices)
+
+    async def _explain(self, plan: policy.Plan, hold: str | None, now: int) -> None:
+        """Tell the jobs that did not start why, and fail those that never can."""
+        front = {self._jobs[job_id]: why for job_id, why in plan.wait.items()}
         for job_id, why in plan.too_large.items():
+            why = "; ".join([why, *self._cluster.problems[:3]])
             if self._cluster.may_grow:
-                reasons[job_id] = "; ".join([f"waiting for more nodes: {why}", *problems[:3]])
+                front[self._jobs[job_id]] = f"waiting for more nodes: {why}"
             else:
-                await asyncio.to_thread(self._store.refuse, job_id, why)
-                self._context.changed(job_id)
-        if changed := {
-            job_id: why for job_id, why in reasons.items() if why != jobs[job_id].row.reason
-        }:
-            await asyncio.to_thread(self._store.explain, changed)
+                await self._fail(job_id, Failure(message=why))
+        if hold != self._held:
+            self._held = hold
+            self._reasons.outdate(self.ledger.queue)
+        has_gpus = self._cluster.has_gpus
 
+        def behind(entry: JobEntry) -> str:
+            if hold:
+                return f"{HELD}: {hold}"
+            if entry.row.not_before > now:
+                return "waiting for its next try"
+            return policy.wait_reason(_demand(entry, has_gpus))
 
-def _still(reason: str, waiting: str) -> str:
-    """Keep why the job came back to the queue, before what it now waits for."""
-    cause = reason.partition("waiting for ")[0].removesuffix("; ")
-    return f"{cause}; {waiting}" if cause else waiting
+        await self._reasons.write(front, behind)
+
+    @contextmanager
+    def _containing(self, entry: JobEntry) -> Iterator[None]:
+        """Let an unexpected exception fail this job alone. Those of the machine pass."""
+        try:
+            yield
+        except (Unavailable, DiskFull, RayError):
+            raise
+        except Exception as error:
+            self._note_fault(entry.row.id, error)
+            if entry.attempt is None:
+                self._cluster.pool.release(entry.row.id)
+
+    def _note_fault(self, job_id: str, error: Exception) -> None:
+        logger.error("the scheduler cannot run job %s", job_id, exc_info=error)
+        self._faults.append((job_id, error))
+        self._wake()
+
+    async def _fail_faulty(self) -> None:
+        while self._faults:
+            job_id, error = self._faults[0]
+            await self._fail(job_id, endings.internal_failure(error))
+            del self._faults[0]
+
+    async def _fail(self, job_id: str, failure: Failure) -> None:
+        try:
+            await asyncio.to_thread(self._store.fail, job_id, endings.headline(failure), failure)
+        except (Unavailable, DiskFull):
+            raise
+        except Exception:
+            logger.exception("job %s cannot even be marked as failed", job_id)
+        self.ledger.forget(job_id)
+        self._context.changed(job_id)
+        self._wake()
 
 
 def _demand(entry: JobEntry, has_gpus: bool) -> policy.Demand:
     job, devices = entry.row, entry.devices
     # A job stays with the kind of device that it began on.
     on_gpus = job.device_kind == "cuda" if job.device_kind else has_gpus
-    shape = policy.shape_of(devices, on_gpus, entry.pip)
+    shape = policy.shape_of(devices, on_gpus)
     least = devices.min_count or devices.count
     return policy.Demand(job.id, shape, devices.count, least, job.priority, job.key)
 
 
-def _holding(job: OpenJob, attempt: Attempt) -> policy.Demand:
-    config = attempt.claim.config
-    # Only training keeps its work when it restarts, so nothing else is worth growing.
-    count = (
-        config["devices"]["count"] if config["operation"] == "training" else len(attempt.devices)
-    )
+def _holding(entry: JobEntry, attempt: Attempt) -> policy.Demand:
     return policy.Demand(
         attempt.claim.job_id,
         attempt.devices[0].shape,
-        count=count,
+        count=entry.devices.count if entry.may_grow else len(attempt.devices),
         min_count=len(attempt.devices),
-        priority=job.priority,
-        order=job.key,
+        priority=entry.row.priority,
+        order=entry.row.key,
         held=Counter(device.node for device in attempt.devices),
         leaving=attempt.leaving is not None,
     )

@@ -1,16 +1,18 @@
 """A Ray cluster that the service has joined. Nodes come and go, and others may use them too."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from importlib.metadata import version
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from trainshed_core.launch import REAL_HOME, node_folder
+from trainshed_core.machine import disk_problem
 from trainshed_service.scheduler import ray_private
-from trainshed_service.scheduler.cluster import UNCHECKED, RayCluster
+from trainshed_service.scheduler.cluster import RayCluster
 from trainshed_service.scheduler.policy import Placement, Shape
-from trainshed_service.scheduler.pool import Device, Machine, Pool
+from trainshed_service.scheduler.pool import ActorSetup, Device, Machine
 
 _MUST_MATCH = ("trainshed", "ray", "torch")
 
@@ -18,14 +20,14 @@ _MUST_MATCH = ("trainshed", "ray", "torch")
 class SharedCluster(RayCluster):
     may_grow = True
     refresh_seconds = 0.5
+    grant_seconds = 10  # After that, we assume that somebody else got them.
 
-    def __init__(self, pool: Pool, idle_seconds: float, wake: Callable[[], None]) -> None:
-        super().__init__(pool, idle_seconds, wake)
+    def __init__(self, setup: ActorSetup, idle_seconds: float, wake: Callable[[], None]) -> None:
+        super().__init__(setup, idle_seconds, wake)
         self._requests: dict[tuple[Shape, int], asyncio.Task[None]] = {}
-        self._checks: list[asyncio.Task[None]] = []
 
     async def refresh(self) -> None:
-        """Also learn what the cluster's other users hold."""
+        """Also learn what the cluster's other users hold, and which nodes are about to go."""
         await super().refresh()
         for node_id, free in (await self._ask(ray_private.free_resources)).items():
             if machine := self.machines.get(node_id):
@@ -35,6 +37,21 @@ class SharedCluster(RayCluster):
                 if (cpus, gpus) != (machine.others_cpus, machine.others_gpus):
                     machine.others_cpus, machine.others_gpus = cpus, gpus
                     self._wake()
+
+        for node_id in await self._ask(ray_private.draining_nodes):
+            if (machine := self.machines.get(node_id)) and not machine.draining:
+                self._checks[node_id].cancel()
+                machine.draining, machine.problem = True, f"{machine.hostname} is shutting down"
+                self._wake()
+
+    async def diagnose(self, devices: list[Device]) -> str | None:
+        nodes = {device.node for device in devices if not device.broken}
+        machines = [machine for machine in self.usable if machine.id in nodes]
+        problems = await asyncio.gather(*map(self._disk_problem, machines))
+        for machine, problem in zip(machines, problems, strict=True):
+            if problem and not machine.problem and machine.id in self.machines:
+                self._set_aside(machine, problem, self._recover(machine))
+        return next(filter(None, problems), None)
 
     def request(self, wanted: list[tuple[Shape, int]]) -> None:
         """Keep a lease pending for each gang, which is what Ray's autoscaler adds nodes for."""
@@ -53,36 +70,38 @@ class SharedCluster(RayCluster):
         """One lease, so that we get all the devices or none."""
         return self.pool.lease(shape, list(placement.elements()))
 
-    def _add(self, machine: Machine) -> None:
-        super()._add(machine)
-        machine.problem = UNCHECKED
-        self._checks = [task for task in self._checks if not task.done()]
-        self._checks.append(asyncio.create_task(self._check(machine)))
-
     async def _wait_for(self, shape: Shape, count: int) -> None:
         await asyncio.sleep(1)  # Most waits end by then, when one of our own jobs does.
-        unusable = [machine.id for machine in self.machines.values() if machine.problem]
-        await self.pool.lease_anywhere(shape, count, unusable)
+        unfit = [
+            m.id for m in self.machines.values() if m.problem or (shape.gpus and m.gpu_problem)
+        ]
+        await self.pool.lease_anywhere(shape, count, unfit)
 
-    async def _check(self, machine: Machine) -> None:
-        def versions(names: tuple[str, ...]) -> dict[str, str]:
+    async def _vet(self, machine: Machine) -> str | None:
+        names = _MUST_MATCH
+
+        def versions() -> dict[str, str]:
             # Nested, so that it travels by value and runs where Trainshed is not installed.
             from importlib.metadata import distributions
 
             return {name: d.version for name in names for d in [*distributions(name=name)][:1]}
 
-        task = ray.remote(versions).options(
-            num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(machine.id, soft=False)
-        )
-        while machine.id in self.machines:
-            try:
-                machine.problem = mismatch(machine.hostname, await task.remote(_MUST_MATCH))
-                return
-            except ray.exceptions.RayError as error:
-                machine.problem = f"{machine.hostname} cannot run a Ray task: {error}"
-                await asyncio.sleep(5)
-            finally:
-                self._wake()
+        theirs = await self._run_on(machine, versions)
+        return mismatch(machine.hostname, theirs) or await super()._vet(machine)
+
+    async def _disk_problem(self, machine: Machine) -> str | None:
+        try:
+            problem = await self._run_on(machine, _node_folder_problem)
+        except (ray.exceptions.RayError, TimeoutError):
+            problem = "Ray starts no more tasks; see its logs and its disk, and restart it"
+        return problem and f"on {machine.hostname}, {problem}"
+
+
+def _node_folder_problem() -> str | None:
+    """Runs on a node."""
+    if home := os.environ.get(REAL_HOME):
+        os.environ["HOME"] = home
+    return disk_problem(node_folder())
 
 
 def mismatch(hostname: str, theirs: dict[str, str]) -> str | None:

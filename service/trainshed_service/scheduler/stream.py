@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from trainshed_core.events import EventBatch, LogBatch
-from trainshed_core.protocol import CheckpointPart, Failed, Message, Outcome, Progress, ScaleChange
+from trainshed_core.protocol import CheckpointPart, Message, Outcome, Progress, ScaleChange
 from trainshed_service.scheduler.context import SchedulerContext, retry_db
 from trainshed_service.scheduler.pool import Device
 from trainshed_service.store.attempts import Claim
@@ -47,25 +47,31 @@ class RankStream:
         self._on_checkpoint = on_checkpoint
         self._running_reason = running_reason
         self.progress: Progress | None = None
+        self.quiet_seconds = 0.0
+        """How long we have listened since the rank last showed progress."""
+        self.longest_pause_seconds = 0.0
+        """The most that this has been between two batches."""
         self._reported: Progress | None = None
         self._next_report = 0.0
         self._pace = Pace()
 
     async def run(self) -> Outcome:
         """Until the rank has ended. Raises where its actor is lost."""
-        count, quiet_seconds = 0, 0.0
-        stall_seconds = self._claim.config["stall_timeout_seconds"]
+        count = 0
         while True:
             asked = time.monotonic()
             watched = self._context.jobs[self._claim.job_id].watched
             pace_seconds = WATCHED_PACE_SECONDS if watched else PACE_SECONDS
             messages: list[Message] = await self._device.actor.poll.remote(count, pace_seconds)
             count += len(messages)
-            # Only time spent listening counts, so that an absent database stalls nobody.
-            quiet_seconds += time.monotonic() - asked
+            # Neither an absent database nor a machine that slept counts against the rank.
+            self.quiet_seconds += min(time.monotonic() - asked, 2 * PACE_SECONDS)
             for message in messages:
+                if isinstance(message, Progress | CheckpointPart | Outcome):
+                    pause, self.quiet_seconds = self.quiet_seconds if self.progress else 0, 0
+                    self.longest_pause_seconds = max(self.longest_pause_seconds, pause)
                 if isinstance(message, Progress):
-                    self.progress, quiet_seconds = message, 0
+                    self.progress = message
             outcome = messages[-1] if messages and isinstance(messages[-1], Outcome) else None
             report = self._rank == 0 and self.progress is not self._reported
             report &= outcome is not None or time.monotonic() >= self._next_report
@@ -77,13 +83,6 @@ class RankStream:
                     self._on_checkpoint(self._rank, message)
             if outcome:
                 return outcome
-            if stall_seconds is not None and quiet_seconds > stall_seconds:
-                return Failed(
-                    f"no batch was finished for {stall_seconds:g} s; "
-                    "if that is to be expected, raise stall_timeout_seconds",
-                    retry=True,
-                    at=self.progress.at if self.progress else None,
-                )
 
     def _store(self, messages: list[Message], report: bool) -> None:
         """Safe to repeat. Scale changes come first, since events that they caused follow."""

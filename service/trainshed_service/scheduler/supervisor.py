@@ -5,6 +5,7 @@ of its own, and whatever goes wrong with it has one remedy: start it again.
 """
 
 import asyncio
+import fcntl
 import logging
 import os
 import shutil
@@ -21,8 +22,10 @@ from msgspec import msgpack
 from trainshed_core.frames import frame, next_frame
 from trainshed_core.schemas.cluster import Cluster
 from trainshed_service.backend import Changes
+from trainshed_service.scheduler.awake import within
 from trainshed_service.scheduler.messages import (
     WATCH_SECONDS,
+    Alive,
     Changed,
     Configure,
     Ended,
@@ -38,12 +41,21 @@ from trainshed_service.settings import Settings
 logger = logging.getLogger(__name__)
 _MESSAGE = msgpack.Decoder(FromScheduler)
 _RAY_DIR_PREFIX = "trainshed-ray-"
+START_SECONDS = 300
+"""How long a new scheduler may take to start or join Ray."""
+SILENT_SECONDS = 60
+"""How long a running scheduler may send nothing."""
+MAX_FAILED_STARTS = 3
+"""After so many in a row of its own Ray, the service calls itself unhealthy. It keeps trying."""
 
 
 class Supervisor:
     """The `SchedulerLink` of a real service. Make it on the event loop."""
 
-    def __init__(self, settings: Settings, token: str, changes: Changes) -> None:
+    def __init__(
+        self, settings: Settings, token: str, storage_probe: str, changes: Changes
+    ) -> None:
+        self._storage_probe = storage_probe
         self._settings = settings
         self._secrets = [s for s in (token, settings.read_token, settings.database_url) if s]
         self._changes = changes
@@ -54,6 +66,7 @@ class Supervisor:
         self._has_devices = False
         self._watched: set[str] = set()
         self._watch_again = 0.0
+        self._failed_starts = 0
         self.launched = asyncio.Event()
         self.cluster = self._not_ready("Ray is starting")
         self._task = asyncio.create_task(self._keep_alive())
@@ -61,8 +74,13 @@ class Supervisor:
     def start(self) -> None:
         self._wanted.set()
 
-    def wake(self) -> None:
-        self._loop.call_soon_threadsafe(self._send, Wake())
+    @property
+    def fault(self) -> str | None:
+        own_ray_fails = self._failed_starts > MAX_FAILED_STARTS and not self._settings.ray_address
+        return self.cluster.reason if own_ray_fails else None
+
+    def wake(self, job_id: str | None = None) -> None:
+        self._loop.call_soon_threadsafe(self._send, Wake(job_id))
 
     def watch(self, job_id: str) -> None:
         if time.monotonic() >= self._watch_again:
@@ -95,9 +113,10 @@ class Supervisor:
         delay = 0.0
         while True:
             began = time.monotonic()
+            self._failed_starts += 1  # Until it shows that it is alive.
             try:
                 reason = await self._run_once()
-            except OSError as error:
+            except Exception as error:
                 reason = f"cannot start the scheduler: {error}"
                 self.launched.set()
             if self._stopping.is_set():
@@ -123,34 +142,50 @@ class Supervisor:
             env=self._environment(),
         )
         theirs.close()
-        reason = "the scheduler's process ended"
+        # systemd's cleaner of temporary files passes over a folder that is locked.
+        in_use = os.open(ray_dir.parent, os.O_RDONLY)
         try:
+            fcntl.flock(in_use, fcntl.LOCK_SH)
             reader, self._writer = await asyncio.open_connection(sock=ours)
-            self._send(Configure(self._settings.model_dump_json(), str(ray_dir)))
+            self._send(
+                Configure(self._settings.model_dump_json(), str(ray_dir), self._storage_probe)
+            )
             self.launched.set()
-            while body := await next_frame(reader):
-                match _MESSAGE.decode(body):
-                    case Changed(job_id):
-                        self._changes.notify(job_id)
-                    case Seen(cluster):
-                        self.cluster = Cluster.model_validate_json(cluster)
-                        self._has_devices = bool(self.cluster.devices)
-                    case Ended(why):
-                        reason = why
-                        break
+            return await self._listen(reader)
         finally:
             self._has_devices = False
             if self._writer:
                 self._writer.close()
-            doomed = _descendants(process.pid)
+            doomed = _family(process.pid)
             # We hold its end too, or the lifeline would die with the scheduler and end nobody.
             os.close(lifeline)
             os.close(their_lifeline)
+            os.close(in_use)
             await asyncio.to_thread(_kill, doomed)
             await process.wait()
             if self._stopping.is_set():
                 self._remove_ray_dir()
-        return reason
+
+    async def _listen(self, reader: asyncio.StreamReader) -> str:
+        """Until the scheduler ends or falls silent. Gives the reason."""
+        patience = START_SECONDS
+        while True:
+            try:
+                body = await within(patience, next_frame(reader))
+            except TimeoutError:
+                return f"the scheduler was silent for {patience} s"
+            if not body:
+                return "the scheduler's process ended"
+            match _MESSAGE.decode(body):
+                case Changed(job_id):
+                    self._changes.notify(job_id)
+                case Seen(cluster):
+                    self.cluster = Cluster.model_validate_json(cluster)
+                    self._has_devices = bool(self.cluster.devices)
+                case Alive():
+                    patience, self._failed_starts = SILENT_SECONDS, 0
+                case Ended(reason):
+                    return reason
 
     def _environment(self) -> dict[str, str]:
         """Our own Ray inherits this, so it holds nothing that opens the API or the database."""
@@ -178,9 +213,9 @@ class Supervisor:
             link.unlink()
 
 
-def _descendants(pid: int) -> list[psutil.Process]:
+def _family(pid: int) -> list[psutil.Process]:
     try:
-        return psutil.Process(pid).children(recursive=True)
+        return [*(parent := psutil.Process(pid)).children(recursive=True), parent]
     except psutil.Error:
         return []
 

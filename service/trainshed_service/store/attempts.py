@@ -1,8 +1,9 @@
 """Jobs as the scheduler sees and moves them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import to_builtins
 from sqlalchemy import bindparam, select, update
@@ -22,8 +23,7 @@ from trainshed_service.store.tables.jobs import jobs, scale_changes
 from trainshed_service.store.timeline import record
 
 
-@dataclass(frozen=True, slots=True)
-class OpenJob:
+class OpenJob(NamedTuple):
     """A job that is queued or holds devices."""
 
     id: str
@@ -61,18 +61,25 @@ class Ending:
     """Further columns to set."""
 
 
-_OPEN_JOBS = select(*(jobs.c[name] for name in OpenJob.__slots__)).where(
-    jobs.c.state.in_([State.QUEUED, *ACTIVE])
-)
+_OPEN = (State.QUEUED, *ACTIVE)
+_ROWS = select(*(jobs.c[name] for name in OpenJob._fields))
+_OPEN_ROWS = _ROWS.where(jobs.c.state.in_(_OPEN))
+# With no condition on the state, or the database might walk that index through the whole queue.
+_ROWS_BY_ID = _ROWS.where(jobs.c.id.in_(bindparam("ids", expanding=True)))
 
 
 class AttemptStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def open_jobs(self) -> list[OpenJob]:
+    def open_jobs(self, job_ids: Collection[str] | None = None) -> list[OpenJob]:
+        """Those of these jobs, or of all, that are queued or hold devices."""
         with self._database.read() as connection:
-            return [OpenJob(*row) for row in connection.execute(_OPEN_JOBS)]
+            if job_ids is None:
+                rows = connection.execute(_OPEN_ROWS)
+            else:
+                rows = connection.execute(_ROWS_BY_ID, {"ids": list(job_ids)})
+            return [OpenJob(*row) for row in rows if row.state in _OPEN]
 
     def configs(self, job_ids: list[str]) -> dict[str, dict[str, Any]]:
         with self._database.read() as connection:
@@ -85,12 +92,12 @@ class AttemptStore:
         with self._database.write() as connection:
             connection.execute(statement, [{"job": k, "reason": v} for k, v in reasons.items()])
 
-    def refuse(self, job_id: str, reason: str) -> None:
-        """Fail a job that is still queued."""
-        with self._database.write() as connection:
+    def fail(self, job_id: str, reason: str, failure: Failure) -> None:
+        """Fail a job outside any attempt, unless it has ended or paused meanwhile."""
+        with suppress(NotFound), self._database.write() as connection:
             row = job_row(connection, job_id, hold=True)
-            if row.state == State.QUEUED:
-                move(connection, row, State.FAILED, reason, error={"message": reason})
+            if row.state in _OPEN:
+                move(connection, row, State.FAILED, reason, error=failure.model_dump(mode="json"))
 
     def begin(self, job_id: str, devices: int, reason: str, kind: DeviceKind) -> Claim | None:
         """Start the job's next attempt, unless it has left the queue meanwhile."""
@@ -146,7 +153,15 @@ class AttemptStore:
             values = dict(ending.values, not_before=clock.now() + int(ending.delay_seconds * 1000))
             if failure := ending.failure:
                 values["error"] = failure.model_dump(mode="json")
-                record(connection, key, attempt, "failure", failure.message, at=failure.at)
+                record(
+                    connection,
+                    key,
+                    attempt,
+                    "failure",
+                    failure.message,
+                    at=failure.at,
+                    failure=failure,
+                )
             if ending.state == State.QUEUED and row.pausing:
                 ending = Ending(State.PAUSED, "paused by request")
             move(connection, row, ending.state, ending.reason, **values)

@@ -4,7 +4,7 @@ from msgspec import to_builtins
 from sqlalchemy import Connection, func, insert, select
 
 from trainshed_core.at import At
-from trainshed_core.schemas.jobs import State, Timeline, TimelineEntry, TimelineKind
+from trainshed_core.schemas.jobs import Failure, State, Timeline, TimelineEntry, TimelineKind
 from trainshed_service.errors import Invalid
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
@@ -21,6 +21,7 @@ def record(
     *,
     at: At | None = None,
     state: State | None = None,
+    failure: Failure | None = None,
 ) -> None:
     """Add an entry. The caller holds the job's row, which keeps the numbers in order."""
     last = select(func.coalesce(func.max(timeline.c.number), 0)).where(timeline.c.job == key)
@@ -35,6 +36,8 @@ def record(
             "state": state,
             "at": to_builtins(at),
             "reason": reason,
+            "rank": failure and failure.rank,
+            "traceback": failure and failure.traceback,
         },
     )
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-import psutil
 import torch
 from torch import nn
 
@@ -13,6 +12,7 @@ from trainshed.usercode import call_factory
 from trainshed_core.config import JobConfig, losses
 from trainshed_core.config.base import Python
 from trainshed_core.errors import JobError
+from trainshed_core.machine import usable_memory_bytes
 
 _NETWORKS: dict[str, Callable[..., nn.Module]] = {"mlp": Mlp, "cnn": Cnn}
 
@@ -45,10 +45,10 @@ def _expect_room(build: Callable[[], nn.Module]) -> None:
     """Linux would grant the memory layer by layer, and then kill the job without a word."""
     with torch.device("meta"):
         size = sum(parameter.nbytes for parameter in build().parameters())
-    if size > (memory := psutil.virtual_memory().total):
+    if size > (memory := usable_memory_bytes()):
         raise JobError(
-            f"model: its weights would take {size / 2**30:,.0f} GiB, and this node has "
-            f"{memory / 2**30:,.0f} GiB of memory; make `hidden` or the inputs smaller"
+            f"model: its weights would take {size / 2**30:,.1f} GiB, and this node allows "
+            f"{memory / 2**30:,.1f} GiB of memory; make `hidden` or the inputs smaller"
         )
 
 

@@ -19,7 +19,7 @@ class Mount:
         """Whether the node can read and write the storage. If not, it never tries again."""
 
         def reach() -> Storage:
-            storage = Storage(self._url)
+            storage = Storage(self._url, self._probe)
             storage.read(self._probe, 0, 1)
             with storage.draft():
                 return storage

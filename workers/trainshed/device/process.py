@@ -54,7 +54,8 @@ class RankProcess:
         self._lifeline: int | None = None
         self._at: At | None = None
         self._outcome: Outcome | None = None
-        self._stopped_since: float | None = None
+        self._seen_stopped_at: float | None = None
+        self._stopped_seconds = 0.0
 
     async def start(self, launch: Launch, listener: int | None) -> None:
         lifeline, self._lifeline = os.pipe()
@@ -108,10 +109,13 @@ class RankProcess:
             return
         with suppress(psutil.Error):
             if psutil.Process(self.pid).status() != psutil.STATUS_STOPPED:
-                self._stopped_since = None
+                self._seen_stopped_at, self._stopped_seconds = None, 0
                 return
-            self._stopped_since = self._stopped_since or time.monotonic()
-            if time.monotonic() - self._stopped_since > STOPPED_SECONDS:
+            now = time.monotonic()
+            # A long gap between two looks means that we were frozen along with it.
+            self._stopped_seconds += min(now - (self._seen_stopped_at or now), STOPPED_SECONDS)
+            self._seen_stopped_at = now
+            if self._stopped_seconds > STOPPED_SECONDS:
                 frozen = Failed("the process was stopped by a signal", retry=True, at=self._at)
                 self._outcome = self._outcome or frozen
                 self.kill()

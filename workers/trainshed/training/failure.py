@@ -10,6 +10,7 @@ import torch
 from trainshed.training.segment import PeerLostError
 from trainshed_core.at import At
 from trainshed_core.errors import JobError
+from trainshed_core.machine import NO_ROOM
 from trainshed_core.protocol import Failed
 
 _MAX_MESSAGE = 4000
@@ -37,11 +38,10 @@ def failure(error: BaseException, at: At | None, *, has_worked: bool) -> Failed:
         retry = True
     elif isinstance(error, JobError):
         message, retry = str(error), False
-    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    elif isinstance(error, OSError) and error.errno in (*NO_ROOM, errno.EFBIG):
         where = f" while writing {error.filename}" if error.filename else ""
         message = (
-            f"the worker's disk is full{where} ({error.strerror}). "
-            "Free some space on that node, then resume the job"
+            f"the worker's disk is full{where} ({error.strerror}). Free some space on that node"
         )
         retry = False
     elif is_out_of_memory(error):
@@ -53,8 +53,14 @@ def failure(error: BaseException, at: At | None, *, has_worked: bool) -> Failed:
     else:
         retry = has_worked or isinstance(error, OSError)
     text = _traceback(error)
+    no_room = isinstance(cause, OSError) and cause.errno in NO_ROOM
     return Failed(
-        _sendable(message[:_MAX_MESSAGE]), retry, at, _sendable(text[-_MAX_TRACEBACK:]), echo
+        _sendable(message[:_MAX_MESSAGE]),
+        retry,
+        at,
+        _sendable(text[-_MAX_TRACEBACK:]),
+        echo,
+        no_room,
     )
 
 

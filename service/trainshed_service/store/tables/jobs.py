@@ -91,6 +91,8 @@ timeline = Table(
     Column("state", Text),
     Column("at", Json),
     Column("reason", Text, nullable=False),
+    Column("rank", Integer),
+    Column("traceback", Text),
 )
 
 scale_changes = Table(

@@ -48,6 +48,7 @@ function nodeCard(node, devices, names) {
     { key: node.id },
     h("div.row.apart", h("h2", node.hostname), h("span.muted.mono", node.address)),
     node.problem && h("p.problem", `No job runs here: ${node.problem}`),
+    node.gpu_problem && h("p.problem", node.gpu_problem),
     usage("Cores", node.free_cpus, node.cpus),
     usage("GPUs", node.free_gpus, node.gpus),
     devices.length

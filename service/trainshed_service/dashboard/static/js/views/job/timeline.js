@@ -22,10 +22,15 @@ export function followTimeline(id, signal) {
   };
 }
 
+function why({ reason, traceback }) {
+  if (!traceback) return reason;
+  return h("details", h("summary", reason), h("pre", { tabindex: 0 }, traceback));
+}
+
 const COLUMNS = [
   { title: "Time", kind: ".muted.time", cell: ({ time }) => format.dateTime(time) },
   { title: "What", cell: ({ kind, state }) => badge(state ?? kind) },
-  { title: "Why", kind: ".main.message", cell: ({ reason }) => reason },
+  { title: "Why", kind: ".main.message", cell: why },
   { title: "Attempt", kind: ".number.wide", cell: ({ attempt }) => attempt },
   { title: "Epoch", kind: ".number.wide", cell: ({ at }) => at && format.count(at.epoch) },
   { title: "Iteration", kind: ".number.wide", cell: ({ at }) => at && format.count(at.iteration) },
