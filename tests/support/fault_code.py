@@ -97,6 +97,19 @@ class Diary(Listener):
                 print(at.epoch, file=file)
 
 
+class Journal(Listener):
+    """At every update it appends to one artifact, rewrites one, adds one and removes one."""
+
+    def on_batch_end(self, run, at):
+        if at.rank == 0:
+            folder, number = run.artifact_dir, at.iteration
+            with (folder / "journal.txt").open("a") as file:
+                print(number, file=file)
+            (folder / "latest.bin").write_bytes(number.to_bytes(4) * 1000)
+            (folder / f"sample-{number}.txt").write_text(str(number))
+            (folder / f"sample-{number - 2}.txt").unlink(missing_ok=True)
+
+
 class Ballast(Listener):
     """Writes an artifact of several chunks."""
 

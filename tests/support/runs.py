@@ -100,8 +100,9 @@ def wait_for_iteration(service, job_id, iteration):
 class Poller(threading.Thread):
     """Follows a job by cursor as the docs say to, through any outage."""
 
-    def __init__(self, service, job_id):
+    def __init__(self, service, job_id, pause_seconds=0.05):
         super().__init__(daemon=True)
+        self._pause_seconds = pause_seconds
         self._http = httpx.Client(
             base_url=service.url, headers=service.http.headers, timeout=30, trust_env=False
         )
@@ -130,7 +131,7 @@ class Poller(threading.Thread):
                     continue
                 if last:
                     return
-            self._ending.wait(0.05)
+            self._ending.wait(self._pause_seconds)
 
     def finish(self):
         self._ending.set()

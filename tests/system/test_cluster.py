@@ -1,82 +1,22 @@
 """A cluster of four hosts with no shared disk, started with Compose's commands."""
 
-import secrets
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
-from ruamel.yaml import YAML
 
-from tests.support.hosts import Network, RemoteService, private_network
+from tests.support.cluster import start_cluster
 from tests.support.runs import BATCHES, listener, stateful_config, wait_for_iteration
-from tests.support.service import TOKEN, wait_until
+from tests.support.service import wait_until
 
-COMPOSE = YAML(typ="safe").load(Path(__file__).parents[2] / "docker-compose.yml")["services"]
 EPOCHS = 6
-WORKERS = ("worker1", "worker2")
-
-
-class Cluster:
-    def __init__(self, network, database_url):
-        self.network = network
-        self.variables = {
-            "RAY_AUTH_TOKEN": secrets.token_hex(16),
-            # Ray's own patience with a lost node or head is long for a test.
-            "RAY_health_check_period_ms": "1000",
-            "RAY_health_check_timeout_ms": "2000",
-            "RAY_health_check_failure_threshold": "4",
-            "RAY_gcs_rpc_server_reconnect_timeout_s": "8",
-        }
-        self.start_head()
-        wait_until(lambda: "listens" in network.hosts["ray-head"].log.read_text(), what=self.logs)
-        for name in WORKERS:
-            self.start_worker(name)
-        own = {"TRAINSHED_TOKEN": TOKEN, "TRAINSHED_DATABASE_URL": database_url}
-        host = network.start("service", COMPOSE["service"]["command"], self.variables | own)
-        self.service = RemoteService(host)
-
-    def logs(self):
-        return self.network.all_logs()
-
-    def start_head(self):
-        self.network.start("ray-head", COMPOSE["ray-head"]["command"], self.variables)
-
-    def start_worker(self, name):
-        # Compose limits a worker's cores through its cgroup.
-        self.network.start(name, [*COMPOSE["worker"]["command"], "--cpus", "1"], self.variables)
-
-    def wait_whole(self):
-        def usable():
-            nodes = self.service.get("/v1/cluster")["nodes"]
-            return sorted(node["address"] for node in nodes if not node["problem"])
-
-        self.service.wait_ready(what=self.logs)
-        addresses = [self.network.addresses[name] for name in WORKERS]
-        wait_until(lambda: usable() == addresses, what=self.logs)
-
-    def worker_of(self, job_id, rank):
-        nodes = {node["id"]: node["address"] for node in self.service.get("/v1/cluster")["nodes"]}
-        address = nodes[self.service.devices(job_id)[rank]["node"]]
-        return next(host for host in self.network.hosts.values() if host.address == address)
-
-    def wait_for_devices(self, job_id, count):
-        def runs():
-            job = self.service.job(job_id)
-            assert job["state"] != "failed", job["error"]
-            return job["state"] == "running" and job["devices"] == count
-
-        wait_until(runs, what=lambda: f"{self.service.job(job_id)}\n{self.logs()}")
 
 
 @pytest.fixture(scope="module")
 def running_cluster(postgres, tmp_path_factory):
-    with private_network():
-        network = Network(["ray-head", "service", *WORKERS], tmp_path_factory.mktemp("hosts"))
-        try:
-            yield Cluster(network, postgres.create_database())
-        finally:
-            network.close()
+    variables = {"TRAINSHED_DATABASE_URL": postgres.create_database()}
+    with start_cluster(tmp_path_factory.mktemp("hosts"), service=variables) as cluster:
+        yield cluster
 
 
 @pytest.fixture
@@ -149,6 +89,22 @@ def test_a_job_shrinks_when_a_node_dies_and_grows_when_it_returns(
     (tmp_path / "gate").touch()
     assert_whole(cluster.service, job_id, one_device_curve)
     assert cluster.service.job(job_id)["restarts"] == 1
+
+
+def test_a_node_that_is_told_to_stop_lets_its_job_checkpoint(cluster, one_device_curve, tmp_path):
+    job_id = waiting_job(cluster, tmp_path / "gate", min_count=1)
+    worker = cluster.worker_of(job_id, rank=1)
+    cluster.command_of(worker).terminate()
+    cluster.wait_for_devices(job_id, 1)
+    (tmp_path / "gate").touch()
+    assert worker.process.wait(60) == 0
+    worker.kill()
+    cluster.start_worker(worker.name)
+
+    assert_whole(cluster.service, job_id, one_device_curve)
+    timeline = cluster.service.get(f"/v1/jobs/{job_id}/timeline")["timeline"]
+    assert "machine is shutting down" in [entry["reason"] for entry in timeline]
+    assert "failure" not in [entry["kind"] for entry in timeline]
 
 
 def test_the_late_events_of_a_node_that_was_cut_off_never_show(cluster, one_device_curve, tmp_path):
