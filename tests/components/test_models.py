@@ -115,3 +115,9 @@ def test_a_tied_weight_is_trained_by_its_second_name():
 def test_a_misspelt_trainable_glob_is_refused():
     with pytest.raises(JobError, match=r'trainable: "layer\.1\.\*" .* mean "layers\.1\.\*"'):
         prepare_for_training(Mlp(2, 2), job(trainable=["layer.1.*"]))
+
+
+def test_a_model_must_fit_in_the_memory_that_a_container_allows(monkeypatch):
+    monkeypatch.setattr("trainshed.components.models.usable_memory_bytes", lambda: 2**29)
+    with pytest.raises(JobError, match=r"would take 1\.0 GiB, and this node allows 0\.5 GiB"):
+        build_model(job(model={"type": "mlp", "hidden": [2**14, 2**14]}), IMAGES)

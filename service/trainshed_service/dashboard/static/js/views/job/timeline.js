@@ -24,7 +24,7 @@ export function followTimeline(id, signal) {
 
 function why({ reason, traceback }) {
   if (!traceback) return reason;
-  return h("details", h("summary", reason), h("pre", { tabindex: 0 }, traceback));
+  return h("details", h("summary", reason), h("pre.message", traceback));
 }
 
 const COLUMNS = [
