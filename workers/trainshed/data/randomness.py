@@ -1,61 +1,25 @@
 """Giving a job's data code random generators of its own, without its knowing."""
 
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
-import torch
+from trainshed import generators
+from trainshed.generators import GENERATORS, NUMPY, Generator, capture, restore
 
 T = TypeVar("T")
 _ODD = 0x9E3779B1
 """Multiplying by an odd number gives each row below 2**32 a seed of its own."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class _Global:
-    """One of the global generators. Its states can be compared."""
-
-    get: Callable[[], Any]
-    set: Callable[[Any], object]
-    seed: Callable[[int], object]
+def _seed(these: Sequence[Generator], seed: int) -> None:
+    # All three are Mersenne Twisters, which from one seed could draw the same numbers.
+    for generator in these:
+        generator.seed(seed ^ 0x5BD1E995 if generator is NUMPY else seed)
 
 
-def _numpy_state() -> tuple[Any, ...]:
-    name, key, *rest = np.random.get_state()
-    return name, key.tobytes(), *rest  # type: ignore[attr-defined]
-
-
-def _set_numpy_state(state: tuple[Any, ...]) -> None:
-    # NumPy reads the key item by item, which is far quicker from a list.
-    key: Any = memoryview(state[1]).cast("I").tolist()
-    np.random.set_state((state[0], key, state[2], state[3], state[4]))
-
-
-# All three are Mersenne Twisters, which from one seed could draw the same numbers.
-_GLOBALS = (
-    _Global(
-        lambda: torch.get_rng_state().numpy().tobytes(),
-        lambda state: torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
-        torch.default_generator.manual_seed,
-    ),
-    _Global(
-        _numpy_state,
-        _set_numpy_state,
-        lambda seed: np.random.seed(seed ^ 0x5BD1E995),
-    ),
-    _Global(random.getstate, random.setstate, random.seed),
-)
-
-
-def _states() -> list[Any]:
-    return [generator.get() for generator in _GLOBALS]
-
-
-def _changed_since(states: list[Any]) -> list[_Global]:
-    return [each for each, state in zip(_GLOBALS, states, strict=True) if each.get() != state]
+def _changed_since(states: list[Any]) -> list[Generator]:
+    return [each for each, state in zip(GENERATORS, states, strict=True) if each.get() != state]
 
 
 class PrivateGenerators:
@@ -65,30 +29,25 @@ class PrivateGenerators:
         self._seed = seed
         self._states: list[Any] | None = None
 
-    def state(self) -> list[Any]:
+    def state(self) -> dict[str, Any]:
         """As values that a checkpoint can hold. They must have been in use."""
         assert self._states is not None
-        of_torch, (name, key, *rest), of_python = self._states
-        return [of_torch.hex(), (name, key.hex(), *rest), of_python]
+        return generators.to_stored(self._states)
 
-    def load_state(self, state: list[Any]) -> None:
-        of_torch, (name, key, *rest), of_python = state
-        self._states = [bytes.fromhex(of_torch), (name, bytes.fromhex(key), *rest), of_python]
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._states = generators.from_stored(state)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        outer = _states()
-        for index, generator in enumerate(_GLOBALS):
+        with generators.preserved():
             if self._states is None:
-                generator.seed(self._seed)
+                _seed(GENERATORS, self._seed)
             else:
-                generator.set(self._states[index])
-        try:
-            yield
-        finally:
-            self._states = _states()
-            for generator, state in zip(_GLOBALS, outer, strict=True):
-                generator.set(state)
+                restore(self._states)
+            try:
+                yield
+            finally:
+                self._states = capture()
 
 
 class SeededCalls:
@@ -99,7 +58,7 @@ class SeededCalls:
     """
 
     def __init__(self) -> None:
-        self._used: list[_Global] | None = None
+        self._used: list[Generator] | None = None
 
     def map(
         self,
@@ -109,8 +68,8 @@ class SeededCalls:
         call_many: Callable[[Sequence[int]], list[T]] | None = None,
     ) -> list[T]:
         """`call` of each row. `call_many` stands in for it while nothing random is drawn."""
-        outer = _states()
-        changed: Sequence[_Global] = _GLOBALS
+        outer = capture()
+        changed: Sequence[Generator] = GENERATORS
         try:
             results = []
             if self._used is None:
@@ -128,18 +87,16 @@ class SeededCalls:
                 self._used += unseeded
         finally:
             for generator in changed:
-                generator.set(outer[_GLOBALS.index(generator)])
+                generator.set(outer[GENERATORS.index(generator)])
 
     def _probe(self, call: Callable[[int], T], row: int, seed: int, outer: list[Any]) -> T:
-        seeded = self._seeded(lambda _: _states(), row, seed, _GLOBALS)
+        seeded = self._seeded(lambda _: capture(), row, seed, GENERATORS)
         result = call(row)
         self._used = _changed_since(seeded)
-        for generator, state in zip(_GLOBALS, outer, strict=True):
-            generator.set(state)
+        restore(outer)
         return result
 
     @staticmethod
-    def _seeded(call: Callable[[int], T], row: int, seed: int, generators: Sequence[_Global]) -> T:
-        for generator in generators:
-            generator.seed((seed + row * _ODD) & 0xFFFFFFFF)
+    def _seeded(call: Callable[[int], T], row: int, seed: int, these: Sequence[Generator]) -> T:
+        _seed(these, (seed + row * _ODD) & 0xFFFFFFFF)
         return call(row)

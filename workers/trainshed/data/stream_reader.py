@@ -26,7 +26,7 @@ class Bookmark:
     rows: int
     dataset: Any
     """Its `state_dict()`."""
-    generators: list[Any]
+    generators: dict[str, Any]
     next_row: str
     """A digest of the next row and the generators after it, to check a resume against."""
 
@@ -123,7 +123,7 @@ class Stream:
 
     def _resume(self, seed: int, epoch: int, bookmark: Bookmark) -> StreamReader | None:
         # A stream that draws only as it starts, to shuffle, must draw the same again.
-        for generators in (bookmark.generators, []):
+        for generators in (bookmark.generators, {}):
             start = Bookmark(bookmark.epoch, bookmark.rows, bookmark.dataset, generators, "")
             reader = StreamReader(self.dataset, seed, bookmark.epoch, start)
             if reader.next_row() == bookmark.next_row:

@@ -12,6 +12,7 @@ from trainshed.components.losses import build_loss
 from trainshed.components.models import build_model
 from trainshed.data.base import Data, DataInfo
 from trainshed.data.load import load_data
+from trainshed.generators import seed_all
 from trainshed.listener import Listener
 from trainshed.listeners.build import build_listeners
 from trainshed.step import Step
@@ -23,7 +24,6 @@ from trainshed.training.forward import explained
 from trainshed.training.modes import in_eval_mode, prepare_for_training, set_modes
 from trainshed.training.modules import JobModules
 from trainshed.training.precision import Precision
-from trainshed.training.randomness import seed_all
 from trainshed.usercode import call_factory
 from trainshed_core.config import JobConfig
 from trainshed_core.errors import JobError

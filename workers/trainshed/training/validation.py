@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from trainshed import generators
 from trainshed.components.base import Evaluator, Term
 from trainshed.data.base import Batch
 from trainshed.step import Step
-from trainshed.training import randomness
 from trainshed.training.collectives import Collectives
 from trainshed.training.forward import Forward, Result, explained
 from trainshed.training.passes import Pass
@@ -51,7 +51,7 @@ class Validator:
         run, at = self._run, self._run.at
         run.model.eval()
         run.muted = True
-        with randomness.preserved(run.device):
+        with generators.preserved(run.device):
             results = list(self._pass.results(at.copy(operation=self.operation), 1, quiet=True))
             for batch, output, _ in filter(None, results):
                 for evaluator in self._evaluators:
@@ -66,7 +66,7 @@ class Validator:
         """It leaves the random generators as they were. `quiet` calls no hook."""
         run, sums, rows = self._run, LossSums(), 0
         local_losses, limit = run.local_losses, run.config.validation.max_batches
-        with randomness.preserved(run.device):
+        with generators.preserved(run.device):
             for evaluator in self._evaluators:
                 evaluator.reset()
             results = self._pass.results(at, limit, quiet=quiet, may_suspend=may_suspend)

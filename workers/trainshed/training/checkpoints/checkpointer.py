@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainshed.training import randomness
+from trainshed import generators
 from trainshed.training.checkpoints.delivery import Delivery
 from trainshed.training.checkpoints.files import STATE_FILE
 from trainshed.training.checkpoints.formats import FORMAT
@@ -54,7 +54,7 @@ class Checkpointer:
         self._writer.wait()
         self._triggers.before_snapshot()
         own = {name: e.stateful.state_dict() for name, e in self._entries.items() if e.per_rank}
-        own["generators"] = randomness.get_state(self._collectives.device)
+        own["generators"] = generators.to_stored(generators.capture(self._collectives.device))
         own["sound"] = self._not_finite() <= self._infinite_at_start
         ranks = self._collectives.gather(own, "the job's state")
         if not (even_if_diverged or all(rank["sound"] for rank in ranks)):

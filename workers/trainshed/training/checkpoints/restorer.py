@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainshed.training import randomness
+from trainshed import generators
 from trainshed.training.checkpoints.files import Checkpoint, Weights
 from trainshed.training.checkpoints.loading import load_weights, widen_like
 from trainshed.training.checkpoints.stateful import Entries, InFork, recipe_of
@@ -113,7 +113,7 @@ class CheckpointRestorer:
         """Last of all in set-up. In a new job rank 0 goes on as a plain script would."""
         saved, seed, rank = self._saved, self._config.seed, self._rank
         if saved and rank < len(saved["ranks"]) and saved["seed"] == seed:
-            randomness.set_state(saved["ranks"][rank]["generators"], device)
+            generators.restore(generators.from_stored(saved["ranks"][rank]["generators"]), device)
         elif saved or rank > 0:
-            randomness.seed_rank(seed, rank, self._iteration, device)
+            generators.seed_rank(seed, rank, self._iteration, device)
         self._saved = self._checkpoint = None  # Unmaps the files.
