@@ -30,6 +30,7 @@ def test_an_example_is_valid_and_listed(name):
     [
         ("wine-csv", {"epochs": 2}, "loss"),
         ("rbm", {"epochs": 2}, "reconstruction_error"),
+        ("distillation", {"epochs": 14, "validation": {"every_iterations": 280}}, "loss"),
         (
             "language-model",
             {"iterations": 4, "validation": {"every_iterations": 2, "max_batches": 1}},

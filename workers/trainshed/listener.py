@@ -51,6 +51,8 @@ class Run(Protocol):
     device: torch.device
     model: torch.nn.Module
     """The job's own module, never a wrapper."""
+    at: At
+    """Where the loop is now: what a hook is given, and what is logged is tagged with."""
     total_iterations: int | None
     """How many updates the job will make unless it is stopped; None where that is unknown."""
     artifact_dir: Path

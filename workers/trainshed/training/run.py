@@ -55,7 +55,6 @@ class RankRun:
         self.update_time = UpdateTime(0, 0.0, 0.0, 0.0)
 
         self.at = self.place(state.iteration, Operation(config.operation))
-        """Where the loop is: the tag of what is logged or raised now."""
         self.muted = False
         """Whether what is logged now is dropped, as it comes from rows that do not count."""
         self.on_optimize: Callable[[str, Loss, SupportsFloat | None, bool], float] | None = None
