@@ -25,6 +25,7 @@ from trainshed_core.schemas.jobs import (
     Artifact,
     Artifacts,
     Checkpoint,
+    CheckpointFiles,
     Checkpoints,
     Job,
     JobPage,
@@ -33,6 +34,7 @@ from trainshed_core.schemas.jobs import (
     Upload,
 )
 from trainshed_core.schemas.logs import LogLine, LogPage
+from trainshed_core.schemas.media import MediaPage, MediaSeries, MediaSeriesList
 from trainshed_core.schemas.service import Identity
 
 if TYPE_CHECKING:
@@ -282,6 +284,27 @@ class Client:
     def series(self, job: JobRef) -> list[Series]:
         return self._get(SeriesList, _path(job, "series")).series
 
+    def media_series(self, job: JobRef) -> list[MediaSeries]:
+        """The names under which the job has logged images and texts."""
+        return self._get(MediaSeriesList, _path(job, "media")).series
+
+    def media(
+        self,
+        job: JobRef,
+        name: str | None = None,
+        *,
+        operation: str | None = None,
+        rank: int | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> MediaPage:
+        filters = {"name": name, "operation": operation, "rank": rank}
+        return self._get(MediaPage, _path(job, "media/items"), **filters, after=after, limit=limit)
+
+    def media_content(self, job: JobRef, item: int) -> bytes:
+        """The PNG file or the UTF-8 text of the item with this `id`."""
+        return self._transport.request("GET", _path(job, f"media/items/{item:d}")).content
+
     def checkpoints(self, job: JobRef) -> list[Checkpoint]:
         return self._get(Checkpoints, _path(job, "checkpoints")).checkpoints
 
@@ -298,6 +321,20 @@ class Client:
     ) -> Path:
         """Save the weights as safetensors. `checkpoint` is `latest`, `best` or an iteration."""
         return self._transport.download(_path(job, "model"), {"checkpoint": checkpoint}, Path(file))
+
+    def download_checkpoint(
+        self, job: JobRef, folder: FilePath, checkpoint: str | int = "latest"
+    ) -> list[Path]:
+        """Save the files of a script's checkpoint: `latest`, `best` or an iteration's."""
+        found = self._get(
+            CheckpointFiles, _path(job, f"checkpoints/{quote(str(checkpoint))}/files")
+        )
+        below = _path(job, f"checkpoints/{found.iteration}/files")
+        files = paths_inside(Path(folder), (file.name for file in found.files))
+        return [
+            self._transport.download(f"{below}/{quote(name)}", {}, file)
+            for file, name in files.items()
+        ]
 
     def download_artifact(self, job: JobRef, name: str, file: FilePath) -> Path:
         return self._transport.download(_path(job, f"artifacts/{quote(name)}"), {}, Path(file))

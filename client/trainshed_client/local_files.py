@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trainshed_client.packing import Parcel
+from trainshed_client.scripts import place_in
 from trainshed_core.config.data import idx_labels_beside
 from trainshed_core.config.problems import ConfigError
+from trainshed_core.config.script import missing_script
 from trainshed_core.config.uploads import UPLOAD_PREFIX, Text, is_url, replace_texts
 from trainshed_core.errors import Problem, did_you_mean
 from trainshed_core.folders import CODE_LIMITS
@@ -23,10 +25,18 @@ class LocalFiles:
     def __init__(self, folders_of: Callable[[str], list[Path]]) -> None:
         self._folders_of = folders_of
         self._problems: list[Problem] = []
+        self._code: Path | None = None
 
     def found_in(self, config: dict[str, Any]) -> dict[str, Any]:
         """A copy of `config` with a `Parcel` for each local file. Raises `ConfigError`."""
+        code = config.get("code")
+        if isinstance(code, Parcel):
+            self._code = code.path
+        elif isinstance(code, str) and code and not is_url(code):
+            self._code = self._existing(code, "code")
         found = replace_texts(config, self._found)
+        if isinstance(script := found.get("script"), dict):
+            self._check_script(script.get("path"), found.get("code"))
         if isinstance(data := found.get("data"), dict) and data.get("type", "idx") == "idx":
             for split in data.keys() & _NEEDS_LABELS:
                 data[split] = self._with_labels(data[split], f"data.{split}", "type" in data)
@@ -38,10 +48,35 @@ class LocalFiles:
         field, value, place = text
         if place == "file" and value:
             return self._file(value, field)
+        if place == "argument" and field.startswith("script."):
+            return self._script_argument(value, field)
         if place == "argument" and value.startswith(_RELATIVE):
             path = self._existing(value, field)
             return self._parcel(path, field) if path else value
         return value
+
+    def _script_argument(self, text: str, field: str) -> Parcel | str | None:
+        """A script runs in a copy of `code`, so a path into that needs no upload of its own."""
+        is_path = text.startswith(_RELATIVE) or ("/" in text and not text.startswith(("/", "~")))
+        if not is_path or (path := self._existing(text, field)) is None:
+            return text
+        if self._code is None:  # It is on the service already, as for a fork.
+            return self._parcel(path, field) if text.startswith("..") else text
+        if (inside := place_in(self._code, path)) is not None:
+            return text if place_in(self._code, self._code / text) == inside else inside
+        return self._parcel(path, field) if text.startswith(_RELATIVE) else text
+
+    def _check_script(self, path: Any, code: Any) -> None:
+        """The service looks into archives."""
+        if not (isinstance(path, str) and isinstance(code, Parcel)) or path.startswith(("/", "..")):
+            return
+        names = [member.name for member in code.members]
+        if code.is_folder:
+            is_there = _exists(code.path / path) or path in names
+        else:
+            is_there = PurePosixPath(path) == PurePosixPath(code.name) or code.path.suffix != ".py"
+        if not is_there:
+            self._problems.append(Problem("script.path", missing_script(path, names)))
 
     def _file(self, text: str, field: str) -> Parcel | str | None:
         if text.startswith(UPLOAD_PREFIX) or is_url(text):

@@ -1,10 +1,12 @@
-"""Events and log lines as they travel from a rank to the database."""
+"""Events, media and log lines as they travel from a rank to the database."""
+
+from typing import Literal
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from trainshed_core.at import Frame, Operation
+from trainshed_core.at import At, Frame, Operation
 
 EVENT_ROW = np.dtype(
     [
@@ -33,6 +35,21 @@ class EventBatch(Struct, tag=True, frozen=True):
     @property
     def rows(self) -> NDArray[np.void]:
         return np.frombuffer(self.packed, EVENT_ROW)
+
+
+class Media(Struct, tag=True, frozen=True):
+    """A logged image or text."""
+
+    number: int
+    """How many the rank logged before it, in this attempt."""
+    name: str
+    kind: Literal["image", "text"]
+    at: At
+    time: int
+    """Milliseconds since 1970, UTC."""
+    data: bytes
+    """A PNG file, or UTF-8."""
+    caption: str = ""
 
 
 class LogBatch(Struct, tag=True, frozen=True):

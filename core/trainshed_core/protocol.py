@@ -8,10 +8,12 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from trainshed_core.at import At
-from trainshed_core.events import EventBatch, LogBatch
+from trainshed_core.events import EventBatch, LogBatch, Media
 
 MODEL_FILE = "model.safetensors"
 """The file of a checkpoint that holds the plain model, and in its metadata what the data fitted."""
+SCRIPT_STATE_FOLDER = ".trainshed"
+"""The folder of a script's checkpoint that holds what the script did not save itself."""
 
 
 class Rendezvous(Struct, frozen=True):
@@ -117,6 +119,8 @@ class CheckpointPart(Struct, tag=True, frozen=True):
     """The last validation's results, where it was of these weights."""
     artifacts: ArtifactSnapshot | None = None
     """One rank of each node sends it."""
+    media: int = 0
+    """As `events`, for the images and texts that the rank logged."""
 
 
 class Finished(Struct, tag=True, frozen=True):
@@ -144,7 +148,7 @@ class Failed(Struct, tag=True, frozen=True):
 
 
 Outcome = Finished | Suspended | Failed
-Message = EventBatch | LogBatch | Progress | CheckpointPart | ScaleChange | Outcome
+Message = EventBatch | Media | LogBatch | Progress | CheckpointPart | ScaleChange | Outcome
 
 
 class Link(Protocol):

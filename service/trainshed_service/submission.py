@@ -20,6 +20,7 @@ from trainshed_service import housekeeping, layout
 from trainshed_service.backend import Backend
 from trainshed_service.errors import Conflict, Invalid, NotFound
 from trainshed_service.scheduler.policy import never_fits
+from trainshed_service.script_checks import check_same_kind, check_script_is_there
 from trainshed_service.store.checkpoints import StoredCheckpoint
 from trainshed_service.store.jobs import Idempotency, new_job_id
 from trainshed_service.store.store import Store
@@ -37,6 +38,7 @@ def submit(backend: Backend, posted: Parsed, key: str | None = None, dry_run: bo
     try:
         config = validate(JobConfig, _inherit(backend.store, values))
         _check(backend, config)
+        check_script_is_there(backend, config)
         if dry_run:
             return backend.store.jobs.preview(_pinned(config, _start_of(backend.store, config)))
         return _create(backend, config, idempotency)
@@ -50,10 +52,11 @@ def _fingerprint(values: dict[str, Any]) -> str:
 
 def _inherit(store: Store, values: dict[str, Any]) -> dict[str, Any]:
     """Fill a config that has `init_from` and no `model` from the job that it starts from."""
-    if "model" in values or values.get("init_from") is None:
+    if values.get("init_from") is None:
         return values
-    source = _source(store, validate(InitFrom, values["init_from"], at=("init_from",))).config
-    return inherit(source, values)
+    source = _source(store, validate(InitFrom, values["init_from"], at=("init_from",)))
+    check_same_kind(source, values)
+    return values if "model" in values else inherit(source.config, values)
 
 
 def _source(store: Store, init_from: InitFrom) -> Job:

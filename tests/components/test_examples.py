@@ -13,7 +13,7 @@ def read(name):
     """The example's config, with its paths made absolute."""
     folder = EXAMPLES / name
     config = parse_config_text((folder / "config.yaml").read_bytes())
-    for section, key in [(config, "code"), (config["data"], "train")]:
+    for section, key in [(config, "code"), (config.get("data", {}), "train")]:
         if isinstance(section.get(key), str):
             section[key] = str((folder / section[key]).resolve(strict=True))
     return config

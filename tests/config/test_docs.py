@@ -16,7 +16,7 @@ def shown_configs():
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         blocks = re.findall(r"```ya?ml\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
         for number, block in enumerate(map(dedent, blocks)):
-            if re.search(r"^(model|init_from):", block, re.MULTILINE):
+            if re.search(r"^(model|init_from|script):", block, re.MULTILINE):
                 yield pytest.param(block, id=f"{page.name}-{number}")
     for file in sorted(ROOT.glob("examples/*/*.yaml")):
         yield pytest.param(file.read_text(encoding="utf-8"), id=f"{file.parent.name}-{file.name}")
@@ -40,7 +40,7 @@ def test_a_config_that_is_shown_would_be_accepted(api, text):
     # The uploads and jobs that a page names are made up, so real ones take their place.
     ref = api.http.post("/v1/uploads", content=b"").json()["ref"]
     config = parse_config_text(re.sub(r"upload:[0-9a-f]+…?", ref, text).encode())
-    if not config.keys() & {"data", "epochs", "iterations", "init_from"}:
+    if not config.keys() & {"script", "data", "epochs", "iterations", "init_from"}:
         config = CONFIG | config  # An excerpt, which must fit into a whole config.
     if init_from := config.get("init_from"):
         source = api.start()

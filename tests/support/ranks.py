@@ -149,7 +149,9 @@ class Result:
             for part in whole:
                 assert part.number == number
                 for file in part.files:
-                    data = Path(shutil.move(Path(part.folder, file.name), folder)).read_bytes()
+                    target = folder / file.name
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    data = Path(shutil.move(Path(part.folder, file.name), target)).read_bytes()
                     assert (len(data), hashlib.sha256(data).hexdigest()) == (file.size, file.sha256)
             self.checkpoints.append(Saved(folder, list(whole)))
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.cluster import start_cluster
 from tests.support.runs import BATCHES, listener, stateful_config, wait_for_iteration
+from tests.support.scripts import LOSS, PLAIN_DDP, losses, torchrun_losses, write
 from tests.support.service import wait_until
 
 EPOCHS = 6
@@ -128,3 +129,20 @@ def test_a_job_outlives_a_restart_of_the_ray_head(cluster, one_device_curve, tmp
     wait_until(lambda: cluster.service.job(job_id)["attempt"] > 0, 180, cluster.logs)
     (tmp_path / "gate").touch()
     assert_whole(cluster.service, job_id, one_device_curve)
+
+
+def test_a_script_across_two_hosts_gives_the_losses_of_torchrun(cluster, tmp_path):
+    places = """
+    import os, trainshed
+    assert (os.environ["LOCAL_RANK"], os.environ["GROUP_RANK"]) == ("0", str(rank))
+    with trainshed.checkpoint(19) as folder:
+        (folder / f"rank-{rank}").touch()
+    """
+    source = PLAIN_DDP.replace("\n    dist.barrier()", f"{places}dist.barrier()")
+    code = write(tmp_path, plain=PLAIN_DDP, train=source)
+    service, script = cluster.service, {"path": "train.py", "metrics": {"loss": LOSS}}
+    job = {"code": service.upload(code / "train.py"), "script": script, "devices": {"count": 2}}
+    job_id = service.run(job)["id"]
+    assert losses(service, job_id) == torchrun_losses(code / "plain.py")
+    files = service.get(f"/v1/jobs/{job_id}/checkpoints/latest/files")["files"]
+    assert [file["name"] for file in files] == ["rank-0", "rank-1"]

@@ -104,6 +104,12 @@ class Run(Protocol):
         Where several ranks log a name at one iteration, history shows their mean by `weight`.
         """
 
+    def log_image(self, name: str, image: Any, caption: str = "") -> None:
+        """Store a PIL image, a matplotlib figure, a tensor or an array. A batch becomes a grid."""
+
+    def log_text(self, name: str, text: str) -> None:
+        """Store a piece of text, such as a generated sample."""
+
     def optimize(
         self,
         name: str,

@@ -23,6 +23,9 @@ def derive(
     weights_only: bool = False,
 ) -> Draft:
     """The service takes the keys that it leaves out from the source's config."""
+    if source.config.get("script") and operation != "training":
+        why = "is a script, whose model only its own code can run; fork it with other script.args"
+        raise Invalid.of({"JOB": f"job {source.id} {why}"})
     if checkpoint not in (None, "latest", "best") and not checkpoint.isdecimal():
         raise Invalid.of({"--checkpoint": "give latest, best or an iteration"})
     which = int(checkpoint) if checkpoint and checkpoint.isdecimal() else checkpoint

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -19,7 +18,6 @@ _SHOWN_MATCHES = 5
 
 JobName = Annotated[str, typer.Argument(metavar="JOB", help=_JOB_HELP)]
 JobNames = Annotated[list[str], typer.Argument(metavar="JOB", help=_JOB_HELP)]
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML or JSON file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Sets = Annotated[
     list[str] | None,

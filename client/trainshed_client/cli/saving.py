@@ -13,7 +13,7 @@ from trainshed_core.schemas.history import MAX_POINTS
 from trainshed_core.schemas.jobs import Job
 
 MODEL, HISTORY, EPOCHS, JOB = "model.safetensors", "history.csv", "epochs.json", "job.json"
-ARTIFACTS = "artifacts"
+ARTIFACTS, CHECKPOINT = "artifacts", "checkpoint"
 PREDICTION_SUFFIXES = (".csv", ".npy")
 
 
@@ -23,13 +23,17 @@ def save_job(client: Client, job: Job, folder: Path, checkpoint: str | None = No
     What was saved there of another job goes, once this one's files are in place. But that job's
     model may be the only copy, so a job that has none to replace it is saved in a subfolder.
     """
-    has_model = bool(checkpoint or client.checkpoints(job))
+    is_script, kept = bool(job.config.get("script")), client.checkpoints(job)
+    has_model = bool(checkpoint or kept) and not is_script
     if not has_model and (folder / MODEL).exists() and saved_job(folder) not in (None, job.id):
         folder /= job.id
     earlier = _saved_files(client, folder)
     files = []
     if has_model:
         files.append(client.download_model(job, folder / MODEL, checkpoint))
+    elif checkpoint or kept:
+        which = checkpoint or ("best" if any(each.best for each in kept) else "latest")
+        files += client.download_checkpoint(job, folder / CHECKPOINT, which)
     if "loss" in job.latest.get(Operation.TRAINING, {}):
         query = {"operation": Operation.TRAINING, "points": MAX_POINTS}
         files.append(client.export_history(job, folder / HISTORY, "loss", **query))

@@ -8,7 +8,6 @@ import typer
 from trainshed_client.cli.options import (
     AsJson,
     CheckpointName,
-    ConfigFile,
     JobName,
     Sets,
     connect,
@@ -21,6 +20,26 @@ if TYPE_CHECKING:
     from trainshed_client.draft import Draft
 
 commands = typer.Typer()
+
+Program = Annotated[
+    Path, typer.Argument(metavar="FILE", help="A YAML or JSON config, or a Python script.")
+]
+ScriptArguments = Annotated[
+    list[str] | None, typer.Argument(metavar="[-- ARGS...]", help="The script's own arguments.")
+]
+DeviceCount = Annotated[int | None, typer.Option(metavar="N", help="How many devices to run on.")]
+CodeFolder = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="The folder that a script runs in. Default: its own."),
+]
+Metrics = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--metric",
+        metavar="NAME=PATTERN",
+        help=r"Read a series from a script's output, as in 'loss=loss (\S+)'. Repeatable.",
+    ),
+]
 
 
 @commands.command()
@@ -40,7 +59,11 @@ def init(
 
 @commands.command()
 def run(
-    config: ConfigFile,
+    file: Program,
+    arguments: ScriptArguments = None,
+    devices: DeviceCount = None,
+    code: CodeFolder = None,
+    metrics: Metrics = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -60,13 +83,12 @@ def run(
     for the length of the job.
     """
     from trainshed_client.cli import running, saving, terminal
-    from trainshed_client.draft import Draft, parse_overrides
 
-    draft = Draft.of(config, parse_overrides(sets or []))
+    draft = _draft(file, arguments, devices, code, metrics, sets)
     if local:
         from trainshed_client.cli.local import run_here
 
-        raise typer.Exit(run_here(draft, config, output, as_json))
+        raise typer.Exit(run_here(draft, file, output, as_json))
     draft.check()
     if output:
         saving.check_folder(output)
@@ -80,7 +102,11 @@ def run(
 
 @commands.command()
 def submit(
-    config: ConfigFile,
+    file: Program,
+    arguments: ScriptArguments = None,
+    devices: DeviceCount = None,
+    code: CodeFolder = None,
+    metrics: Metrics = None,
     sets: Sets = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only check it. Nothing is uploaded or queued.")
@@ -89,9 +115,8 @@ def submit(
 ) -> None:
     """Queue a job and print its id."""
     from trainshed_client.cli import terminal
-    from trainshed_client.draft import Draft, parse_overrides
 
-    draft = Draft.of(config, parse_overrides(sets or []))
+    draft = _draft(file, arguments, devices, code, metrics, sets)
     with connect(needs_scheduler=not dry_run) as client:
         if not dry_run:
             _queue(client, draft, as_json)
@@ -120,11 +145,11 @@ def evaluate(
 
     with running.session(as_json) as session:
         source = find_job(session.client, job)
+        draft = derive(source, "evaluation", checkpoint, sets, file=file)
         data = source.config["data"]
         has_rows = data["validation"] or data["validation_fraction"] or data["type"] == "python"
         if not (file or has_rows or sets):
             raise Invalid.of({"FILE": f"job {source.id} has no validation data; give a file"})
-        draft = derive(source, "evaluation", checkpoint, sets, file=file)
         session.finish(session.run(draft))
 
 
@@ -178,6 +203,28 @@ def fork(
         source = find_job(client, job)
         draft = derive(source, "training", checkpoint, sets, weights_only=weights_only)
         _queue(client, draft, as_json)
+
+
+def _draft(
+    file: Path,
+    arguments: list[str] | None,
+    devices: int | None,
+    code: Path | None,
+    metrics: list[str] | None,
+    sets: list[str] | None,
+) -> "Draft":
+    from trainshed_client.draft import Draft, parse_overrides
+    from trainshed_client.scripts import script_config
+
+    overrides = ({} if devices is None else {"devices.count": devices}) | parse_overrides(
+        sets or []
+    )
+    if file.suffix == ".py":
+        return Draft.of(script_config(file, code, arguments or [], metrics or []), overrides)
+    for name, given in {"ARGS": arguments, "--code": code, "--metric": metrics}.items():
+        if given:
+            raise Invalid.of({name: f"only a .py file takes this; change {file} with --set"})
+    return Draft.of(file, overrides)
 
 
 def _queue(client: "Client", draft: "Draft", as_json: bool) -> None:

@@ -53,6 +53,9 @@ def _check_script(config: JobConfig) -> None:
             "has no effect on a `script`, which decides what it loads "
             "from trainshed.restored(); remove it",
         )
+    if config.checkpoints.best and config.checkpoints.best.mode is None:
+        why = "is missing; say whether the script's metric is best at its `min` or its `max`"
+        raise ConfigError.at("checkpoints.best.mode", why)
     path = config.script and config.script.path
     if path and not path.startswith("/") and config.code is None:
         raise ConfigError.at(

@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
 from trainshed_core.config.base import ONE_LINE, Section
+from trainshed_core.errors import did_you_mean
 from trainshed_core.limits import MAX_SERIES_NAME
 
 _TAGS = ("iteration", "epoch")
@@ -19,6 +21,13 @@ def value_group(pattern: re.Pattern[str]) -> int | None:
     tags = {pattern.groupindex.get(name) for name in _TAGS}
     others = (group for group in range(1, pattern.groups + 1) if group not in tags)
     return pattern.groupindex.get("value") or next(others, None)
+
+
+def missing_script(path: str, names: Iterable[str]) -> str:
+    """That `path` is not among the `names` of the files in `code`, and what is."""
+    scripts = sorted(name for name in names if name.endswith(".py"))
+    listed = f"; it has {', '.join(scripts[:10])}" if scripts else ""
+    return f"`code` has no {path}{did_you_mean(path, scripts) or listed}"
 
 
 def _check_pattern(text: str) -> str:

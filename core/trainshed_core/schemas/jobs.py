@@ -50,6 +50,8 @@ class Job(Schema):
     """From 0. Every new start raises it."""
     restarts: int
     """How much of `max_restarts` failures have spent."""
+    pausable: bool = True
+    """False for a script until it asks for checkpoints: it cannot pause, and is not preempted."""
     priority: int
     learning_rate_scale: float
     devices: int
@@ -99,6 +101,18 @@ class Checkpoint(Schema):
 class Checkpoints(Schema):
     checkpoints: list[Checkpoint]
     """Oldest first."""
+
+
+class CheckpointFile(Schema):
+    name: str
+    """Its path inside the checkpoint."""
+    size: int
+
+
+class CheckpointFiles(Schema):
+    iteration: int
+    """Ask for the files by this, since a running job's `latest` and `best` move on."""
+    files: list[CheckpointFile]
 
 
 class Artifact(Schema):

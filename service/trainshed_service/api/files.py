@@ -10,19 +10,29 @@ from pydantic import Field
 
 from trainshed_core.config.base import MAX_COUNT
 from trainshed_core.errors import did_you_mean
-from trainshed_core.protocol import MODEL_FILE, FileInfo
-from trainshed_core.schemas.jobs import Artifact, Artifacts, Checkpoints
+from trainshed_core.protocol import MODEL_FILE, SCRIPT_STATE_FOLDER, FileInfo
+from trainshed_core.schemas.jobs import (
+    Artifact,
+    Artifacts,
+    CheckpointFile,
+    CheckpointFiles,
+    Checkpoints,
+)
 from trainshed_core.storage import Storage
 from trainshed_service import layout
 from trainshed_service.api.dependencies import ForViewers, JobId
 from trainshed_service.api.openapi import also
 from trainshed_service.api.replies import BINARY_TYPE, download
 from trainshed_service.errors import NotFound
+from trainshed_service.store.checkpoints import Choice, StoredCheckpoint
+from trainshed_service.store.store import Store
 
 _CHUNK_BYTES = 2**20
 _OPEN_TRIES = 3
 _ONE_RANGE = re.compile(r"bytes=([0-9]{0,19})-([0-9]{0,19})", re.IGNORECASE)
 _DOWNLOAD = also(206, 416, files=[BINARY_TYPE])
+Which = Literal["latest", "best"] | Annotated[int, Field(ge=0, le=MAX_COUNT)]
+WhichInPath = Annotated[Which, Path(description="`latest`, `best` or an iteration.")]
 
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["files"])
 
@@ -40,13 +50,62 @@ async def list_checkpoints(api: ForViewers, job_id: JobId) -> Checkpoints:
     return Checkpoints(checkpoints=[checkpoint.describe() for checkpoint in kept])
 
 
+@router.get("/checkpoints/{which}/files", responses=also(304))
+async def list_checkpoint_files(
+    api: ForViewers, job_id: JobId, which: WhichInPath
+) -> CheckpointFiles:
+    """The files that a script saved in one checkpoint."""
+    found = await api.read(lambda: _script_checkpoint(api.store, job_id, which))
+    files = [CheckpointFile(name=file.name, size=file.size) for file in _saved(found).values()]
+    return CheckpointFiles(iteration=found.iteration, files=files)
+
+
+@router.get("/checkpoints/{which}/files/{name:path}", response_class=Response, responses=_DOWNLOAD)
+async def download_checkpoint_file(
+    api: ForViewers,
+    request: Request,
+    job_id: JobId,
+    which: WhichInPath,
+    name: Annotated[str, Path(examples=["state.pt"])],
+) -> Response:
+    """One file of a script's checkpoint."""
+
+    def find() -> _Stored:
+        found = _script_checkpoint(api.store, job_id, which)
+        return _Stored(*_file_of(found, name), name.rpartition("/")[2])
+
+    return await to_thread.run_sync(_send, request, api.backend.storage, find)
+
+
+def _script_checkpoint(store: Store, job_id: str, which: Choice) -> StoredCheckpoint:
+    if not store.jobs.get(job_id).config.get("script"):
+        raise NotFound(f"job {job_id} is no script; its weights are at /v1/jobs/{job_id}/model")
+    return store.checkpoints.find(job_id, which)
+
+
+def _saved(checkpoint: StoredCheckpoint) -> dict[str, FileInfo]:
+    ours = f"{SCRIPT_STATE_FOLDER}/"
+    return {file.name: file for file in checkpoint.files if not file.name.startswith(ours)}
+
+
+def _file_of(checkpoint: StoredCheckpoint, name: str) -> tuple[str, FileInfo]:
+    """Its path in the storage. Only a script's checkpoint can lack the model's."""
+    files = _saved(checkpoint)
+    if name not in files:
+        raise NotFound(
+            f"the script's checkpoint {checkpoint.iteration} has no {name[:200]!r}; it has "
+            f"{', '.join(sorted(files)[:10]) or 'no files'}. `trainshed download` saves them all"
+        )
+    return f"{checkpoint.folder}/{name}", files[name]
+
+
 @router.get("/model", response_class=Response, responses=_DOWNLOAD)
 async def download_model(
     api: ForViewers,
     request: Request,
     job_id: JobId,
     checkpoint: Annotated[
-        Literal["latest", "best"] | Annotated[int, Field(ge=0, le=MAX_COUNT)] | None,
+        Which | None,
         Query(description="Default: `best` if the job has a rule for the best, else `latest`."),
     ] = None,
 ) -> Response:
@@ -58,9 +117,8 @@ async def download_model(
             hint = f"; download job {config['init_from']['job']}'s" if config["init_from"] else ""
             raise NotFound(f"an {config['operation']} job has no model of its own{hint}")
         found = api.store.checkpoints.find(job_id, checkpoint)
-        [info] = (file for file in found.files if file.name == MODEL_FILE)
         save_as = f"{job_id}-{found.iteration}.safetensors"
-        return _Stored(f"{found.folder}/{MODEL_FILE}", info, save_as)
+        return _Stored(*_file_of(found, MODEL_FILE), save_as)
 
     return await to_thread.run_sync(_send, request, api.backend.storage, find)
 

@@ -60,10 +60,17 @@ class Attempt:
         self._wake = wake
         self._collector = Collector(context, claim, devices, hosts_of(devices))
         self._streams = [
-            RankStream(context, claim, device, rank, self._collector.add, f"running on {where}")
+            RankStream(
+                context, claim, device, rank, self._collector.add, f"running on {where}", wake
+            )
             for rank, device in enumerate(devices)
         ]
-        self._watchdog = Watchdog(devices, self._streams, claim.config["stall_timeout_seconds"])
+        self._watchdog = Watchdog(
+            devices,
+            self._streams,
+            claim.config["stall_timeout_seconds"],
+            is_script=bool(claim.config.get("script")),
+        )
         self._work = asyncio.create_task(self._run())
         self.task = asyncio.create_task(self._supervise())
         self.task.add_done_callback(lambda _: wake())
@@ -72,11 +79,15 @@ class Attempt:
     def training(self) -> bool:
         return self._streams[0].progress is not None
 
+    @property
+    def suspendable(self) -> bool:
+        return self._streams[0].suspendable
+
     def suspend(self, reason: str) -> None:
         """Checkpoint and queue again. Before the first update there is nothing to keep."""
         if self.leaving is None:
             self.leaving = reason
-            if self.training:
+            if self.training and self.suspendable:
                 self.command(Suspend())
                 self._watchdog.suspending = True
             else:

@@ -38,6 +38,7 @@ def _launch(
     rendezvous: Rendezvous | None,
 ) -> Launch:
     folders = Folders(infos[rank].node_dir, infos[rank].host_id, claim.job_id, claim.attempt)
+    hosts = [host.node for host in hosts_of(devices)]
     neighbours = [other for other, d in enumerate(devices) if d.node == devices[rank].node]
     # NCCL wants each rank to see all of its node's GPUs in the gang. A CPU rank sees none.
     gpus = [gpu for other in neighbours if (gpu := infos[other].gpu) is not None]
@@ -56,6 +57,7 @@ def _launch(
         resume_from=folders / Folders.RESUME if start.resumes else None,
         init_from=folders / Folders.INIT if start.has_init else None,
         scale_changes=[change for change in start.scale_changes if change.at],
+        nodes=[hosts.index(device.node) for device in devices],
         max_backlog=MAX_BACKLOG,
     )
     waiting = [change for change in start.scale_changes if not change.at]

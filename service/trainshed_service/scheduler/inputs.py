@@ -83,6 +83,9 @@ async def _restore(
     def rewind() -> None:
         keep = (newest.attempt, newest.events) if newest else None
         store.events.rewind(job_id, claim.attempt, keep)
+        store.media.rewind(
+            job_id, claim.attempt, (newest.attempt, newest.media) if newest else None
+        )
         store.files.put_artifacts(job_id, claim.attempt, found, lost=list(lost.values()))
         store.attempts.restored(claim, newest.at if newest else None)
         remove_unrecorded(context, job_id)

@@ -220,6 +220,7 @@ class Collector:
             folder=folder,
             files=files,
             events=[part.events for part in parts],
+            media=[part.media for part in parts],
             best=first.best,
             metrics=first.metrics,
             time=clock.now(),

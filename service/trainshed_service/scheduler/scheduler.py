@@ -26,6 +26,9 @@ from trainshed_service.store.attempts import Ending, OpenJob
 
 logger = logging.getLogger(__name__)
 
+_NEVER_PREEMPTED = 2**31
+"""A priority above any that a job can have."""
+
 
 class Scheduler:
     def __init__(
@@ -239,9 +242,11 @@ def _holding(entry: JobEntry, attempt: Attempt) -> policy.Demand:
     return policy.Demand(
         attempt.claim.job_id,
         attempt.devices[0].shape,
-        count=entry.devices.count if entry.may_grow else len(attempt.devices),
+        count=entry.devices.count
+        if entry.may_grow and attempt.suspendable
+        else len(attempt.devices),
         min_count=len(attempt.devices),
-        priority=entry.row.priority,
+        priority=entry.row.priority if attempt.suspendable else _NEVER_PREEMPTED,
         order=entry.row.key,
         held=Counter(device.node for device in attempt.devices),
         leaving=attempt.leaving is not None,

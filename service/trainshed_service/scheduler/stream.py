@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from trainshed_core.events import EventBatch, LogBatch
+from trainshed_core.events import EventBatch, LogBatch, Media
 from trainshed_core.protocol import CheckpointPart, Message, Outcome, Progress, ScaleChange
 from trainshed_service.scheduler.context import SchedulerContext, retry_db
 from trainshed_service.scheduler.pool import Device
@@ -39,6 +39,7 @@ class RankStream:
         rank: int,
         on_checkpoint: Callable[[int, CheckpointPart], None],
         running_reason: str,
+        on_suspendable: Callable[[], None],
     ) -> None:
         self._context = context
         self._claim = claim
@@ -46,6 +47,7 @@ class RankStream:
         self._rank = rank
         self._on_checkpoint = on_checkpoint
         self._running_reason = running_reason
+        self._on_suspendable = on_suspendable
         self.progress: Progress | None = None
         self.quiet_seconds = 0.0
         """How long we have listened since the rank last showed progress."""
@@ -54,6 +56,11 @@ class RankStream:
         self._reported: Progress | None = None
         self._next_report = 0.0
         self._pace = Pace()
+
+    @property
+    def suspendable(self) -> bool:
+        """Whether the rank would lose no work by making way. A script's would, until it asks."""
+        return self.progress is None or self.progress.suspendable
 
     async def run(self) -> Outcome:
         """Until the rank has ended. Raises where its actor is lost."""
@@ -64,6 +71,7 @@ class RankStream:
             pace_seconds = WATCHED_PACE_SECONDS if watched else PACE_SECONDS
             messages: list[Message] = await self._device.actor.poll.remote(count, pace_seconds)
             count += len(messages)
+            could_not_suspend = not self.suspendable
             # Neither an absent database nor a machine that slept counts against the rank.
             self.quiet_seconds += min(time.monotonic() - asked, 2 * PACE_SECONDS)
             for message in messages:
@@ -72,6 +80,9 @@ class RankStream:
                     self.longest_pause_seconds = max(self.longest_pause_seconds, pause)
                 if isinstance(message, Progress):
                     self.progress = message
+            if could_not_suspend and self.suspendable:
+                self._next_report = 0
+                self._on_suspendable()
             outcome = messages[-1] if messages and isinstance(messages[-1], Outcome) else None
             report = self._rank == 0 and self.progress is not self._reported
             report &= outcome is not None or time.monotonic() >= self._next_report
@@ -94,6 +105,8 @@ class RankStream:
                 store.attempts.scale_taken(claim, message)
         if events := [message for message in messages if isinstance(message, EventBatch)]:
             store.events.append(claim.job_id, claim.attempt, self._rank, events)
+        if media := [message for message in messages if isinstance(message, Media)]:
+            store.media.append(claim.job_id, claim.attempt, self._rank, media)
         if logs := [message for message in messages if isinstance(message, LogBatch)]:
             store.logs.append(claim.job_id, claim.attempt, self._rank, logs)
         if report and self.progress:

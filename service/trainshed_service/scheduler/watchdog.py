@@ -24,12 +24,18 @@ _CHECKPOINTING = re.compile(r"/trainshed/(training/checkpoints/|device/(backlog|
 
 class Watchdog:
     def __init__(
-        self, devices: list[Device], streams: list[RankStream], stall_seconds: float | None
+        self,
+        devices: list[Device],
+        streams: list[RankStream],
+        stall_seconds: float | None,
+        *,
+        is_script: bool = False,
     ) -> None:
         self.suspending = False
         self._devices = devices
         self._streams = streams
         self._stall_seconds = stall_seconds
+        self._is_script = is_script
 
     async def run(self) -> tuple[int | None, Failed]:
         """Ends only once the attempt hangs, with the rank at fault if one stands out."""
@@ -38,13 +44,19 @@ class Watchdog:
         waited = 0.0
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            waited += TICK_SECONDS if self.suspending else 0
-            quiet = max(stream.quiet_seconds for stream in self._streams)
+            waited += TICK_SECONDS if self.suspending and not self._is_script else 0
+            # A script's ranks need not all print or log, and it asks for checkpoints when it likes.
+            quiet = (min if self._is_script else max)(
+                stream.quiet_seconds for stream in self._streams
+            )
             longest = max(stream.longest_pause_seconds for stream in self._streams)
             patience = max(SUSPEND_SECONDS, SUSPEND_PAUSES * longest)
             if quiet > self._stall_seconds:
+                what = (
+                    "nothing was printed or logged" if self._is_script else "no batch was finished"
+                )
                 message = (
-                    f"no batch was finished for {self._stall_seconds:g} s; "
+                    f"{what} for {self._stall_seconds:g} s; "
                     "if that is to be expected, raise stall_timeout_seconds"
                 )
                 return self._report(Stalled, message, await self._stacks())

@@ -140,6 +140,8 @@ class AttemptStore:
                 progress=progress.done,
                 total_iterations=progress.total_iterations,
                 eta_seconds=eta_seconds,
+                # A script that asked in an earlier attempt will ask again.
+                **({"pausable": True} if progress.suspendable else {}),
             )
             count_run_time(connection, jobs.c.key == key, goes_on=True)
             if claim.config.get("script"):  # Its result follows its events, not its checkpoints.

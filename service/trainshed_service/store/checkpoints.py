@@ -1,7 +1,7 @@
 """The checkpoints that count: whole, and with all the events before them stored."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import convert, to_builtins
@@ -38,6 +38,8 @@ class StoredCheckpoint:
     best: bool
     metrics: dict[str, float]
     time: int
+    media: list[int] = field(default_factory=list)
+    """As `events`, for images and texts."""
 
     @property
     def at(self) -> At:

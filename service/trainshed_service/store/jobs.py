@@ -137,6 +137,11 @@ class JobStore:
     def pause(self, job_id: str) -> Job:
         """A running job goes on until it has its checkpoint; any other pauses at once."""
         with self._holding(job_id) as (connection, row):
+            if row.state == State.RUNNING and not row.pausable:
+                raise Conflict(
+                    f"job {job_id} is a script that has not called trainshed.checkpoint_due() yet, "
+                    "so a pause would lose its work; wait until it has, or cancel it"
+                )
             if row.state == State.RUNNING:
                 change(connection, row.key, pausing=True, reason="taking a checkpoint to pause")
             else:
@@ -210,6 +215,7 @@ def _new_row(job_id: str, config: dict[str, Any]) -> dict[str, Any]:
         "priority": config["priority"],
         "learning_rate_scale": 1.0,
         "pausing": False,
+        "pausable": not config.get("script"),
         "run_milliseconds": 0,
         "devices": 0,
         "not_before": 0,
@@ -233,6 +239,8 @@ def _put_labels(connection: Connection, key: int, labels: Mapping[str, str]) -> 
 
 
 def _ask_for_scale(connection: Connection, row: JobRow, scale: float) -> None:
+    if row.config.get("script"):
+        raise Conflict(f"job {row.id} is a script, which sets its own learning rate")
     if row.state in (State.SUCCEEDED, State.CANCELLED):
         raise Conflict(f"job {row.id} is {row.state}, so its learning rate cannot change")
     count = connection.scalar(select(func.count()).where(scale_changes.c.job == row.key))

@@ -9,6 +9,7 @@ from trainshed_service.store.files import FileStore
 from trainshed_service.store.jobs import JobStore
 from trainshed_service.store.leftovers import LeftoverStore
 from trainshed_service.store.logs import LogStore
+from trainshed_service.store.media import MediaStore
 from trainshed_service.store.run_time import RunTimeStore
 from trainshed_service.store.timeline import TimelineStore
 from trainshed_service.store.uploads import UploadStore
@@ -30,3 +31,4 @@ class Store:
         self.events = EventStore(database)
         self.history = HistoryStore(database)
         self.logs = LogStore(database)
+        self.media = MediaStore(database)

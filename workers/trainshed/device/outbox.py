@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 
-from trainshed_core.events import EventBatch, LogBatch
+from trainshed_core.events import EventBatch, LogBatch, Media
 from trainshed_core.protocol import Message, Progress
 
 MAX_BYTES = 256 * 2**20
@@ -31,7 +31,7 @@ class Outbox:
         self._some.set()
         first_events = isinstance(message, EventBatch) and not self._had_events
         self._had_events |= first_events
-        routine = isinstance(message, EventBatch | LogBatch | Progress)
+        routine = isinstance(message, EventBatch | Media | LogBatch | Progress)
         if first_events or not routine or self._bytes > MAX_DELIVERY_BYTES:
             self.hurry()
 

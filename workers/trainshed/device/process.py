@@ -12,11 +12,12 @@ from dataclasses import dataclass
 import psutil
 from msgspec import msgpack, structs
 
+from trainshed.device.exits import describe_exit
 from trainshed.device.outbox import Outbox
 from trainshed.device.output import Output
 from trainshed.device.servers import ForkServer
 from trainshed_core.at import At
-from trainshed_core.events import LogBatch
+from trainshed_core.events import LogBatch, Media
 from trainshed_core.frames import frame, next_frame
 from trainshed_core.launch import Launch
 from trainshed_core.protocol import Command, Failed, Message, Outcome, Progress
@@ -49,6 +50,7 @@ class RankProcess:
         self.interruption: Interruption | None = None
         """Set once a signal has ended it."""
         self.lost_server = False
+        self._runs_script = False
         self._server = server
         self._output = output
         self._lifeline: int | None = None
@@ -58,6 +60,7 @@ class RankProcess:
         self._stopped_seconds = 0.0
 
     async def start(self, launch: Launch, listener: int | None) -> None:
+        self._runs_script = bool(launch.spec.config.get("script"))
         lifeline, self._lifeline = os.pipe()
         output, their_output = os.pipe()
         link, their_link = socket.socketpair()
@@ -100,8 +103,10 @@ class RankProcess:
     async def stack(self) -> str:
         if self._lifeline is None or self.pid is None:
             return ""
-        with suppress(ProcessLookupError):
-            return await self._server.stack_of(self.pid)
+        with suppress(ProcessLookupError, psutil.Error):
+            # The rank's process only supervises a script, which is its child.
+            children = psutil.Process(self.pid).children() if self._runs_script else []
+            return await self._server.stack_of(children[0].pid if children else self.pid)
         return ""
 
     def check_frozen(self) -> None:
@@ -140,7 +145,7 @@ class RankProcess:
             late.cancel()
         self._commands.close()
         self._pipe.close()
-        self.outbox.put(self._outcome or Failed(_death(code), retry=True, at=self._at), 0)
+        self.outbox.put(self._outcome or Failed(describe_exit(code), retry=True, at=self._at), 0)
 
     async def _read_messages(self, stream: asyncio.StreamReader) -> None:
         while body := await next_frame(stream):
@@ -151,6 +156,8 @@ class RankProcess:
                 message = structs.replace(
                     message, message=mask(message.message), traceback=traceback
                 )
+            if isinstance(message, Media):
+                message = self._masked(message)
             if isinstance(message, Outcome):
                 # Held back until the process has gone, so that it follows the last log line.
                 self._outcome = message
@@ -160,6 +167,13 @@ class RankProcess:
                 self._at = message.at
             self.outbox.put(message, len(body))
             await self.outbox.room()
+
+    def _masked(self, item: Media) -> Media:
+        mask = self._output.mask
+        data = (
+            mask(item.data.decode(errors="replace")).encode() if item.kind == "text" else item.data
+        )
+        return structs.replace(item, data=data, caption=mask(item.caption))
 
     async def _read_output(self, stream: asyncio.StreamReader) -> None:
         count = 0
@@ -190,13 +204,3 @@ def _stop_writing(pid: int) -> frozenset[str]:
             with suppress(psutil.Error):
                 paths.update(file.path for file in process.open_files() if file.mode != "r")
     return frozenset(paths)
-
-
-def _death(code: int | None) -> str:
-    if code is None:
-        return "the device's fork server died"
-    if code >= 0:
-        return f"the process exited with code {code}"
-    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-    hint = ", as happens when a machine runs out of memory" if -code == signal.SIGKILL else ""
-    return f"the process was killed by {name}{hint}"

@@ -9,6 +9,7 @@ from trainshed.components.evaluators import build_evaluators
 from trainshed.components.optimizers import plan_optimizers
 from trainshed.forks import exit_if_forked
 from trainshed.listeners.watcher import Watcher
+from trainshed.script.runner import run_script
 from trainshed.training.batches import Batches
 from trainshed.training.checkpoints.best import Best
 from trainshed.training.checkpoints.checkpointer import Checkpointer
@@ -50,6 +51,9 @@ from trainshed_core.protocol import AttemptSpec, Finished, Link, Outcome, Progre
 
 def run_attempt(spec: AttemptSpec, link: Link) -> None:
     """Run this rank's part of the job in this process. The last message sent is an `Outcome`."""
+    if spec.config.get("script"):
+        run_script(spec, link)
+        return
     reporter = Reporter(link)
     writer = Writer(reporter, spec)
     pid = os.getpid()

@@ -11,11 +11,13 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from trainshed.components.base import Scalar
+from trainshed.media import to_png
 from trainshed_core.at import At, Frame, Operation
 from trainshed_core.errors import JobError
-from trainshed_core.events import EVENT_ROW, EventBatch
-from trainshed_core.limits import MAX_SERIES, MAX_SERIES_NAME
+from trainshed_core.events import EVENT_ROW, EventBatch, Media
+from trainshed_core.limits import MAX_CAPTION, MAX_SERIES, MAX_SERIES_NAME, MAX_TEXT
 from trainshed_core.protocol import Link, Progress
+from trainshed_core.schemas.media import MediaKind
 
 PERIOD_SECONDS = 0.125
 MAX_BATCH = 20_000
@@ -46,9 +48,12 @@ class Series:
 class Reporter:
     """Only the training thread logs. Any thread may flush."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, caller: str = "run") -> None:
+        """`caller` is what job code calls `log` on, for the words of an error."""
         self.link = link
+        self._caller = caller
         self.logged = 0
+        self.media_logged = 0
         self.series: dict[tuple[str, Operation], Series] = {}
         self.progress: Progress | None = None
         """Set it as often as you like: the newest is sent with the next events."""
@@ -66,10 +71,10 @@ class Reporter:
             series = self.series[name, at.operation]
         except (KeyError, TypeError):
             series = self._add_series(name, at.operation)
-        number = value if type(value) is float else _scalar(value, name, "value")
-        size = weight if type(weight) is float else _scalar(weight, name, "weight")
+        number = value if type(value) is float else self._scalar(value, name, "value")
+        size = weight if type(weight) is float else self._scalar(weight, name, "weight")
         if type(size) is float and not 0 <= size < math.inf:
-            raise JobError(f'run.log("{name}"): the weight is {size}; it must be finite and >= 0')
+            raise self._error("log", name, f"the weight is {size}; it must be finite and >= 0")
         if series.iteration != at.iteration:
             series.iteration, series.newest = at.iteration, []
         series.newest.append((number, size))
@@ -77,6 +82,20 @@ class Reporter:
         self.logged += 1
         if len(self._pending) > MAX_BATCH:
             self.flush()
+
+    def log_image(self, name: str, image: Any, caption: str, at: At) -> None:
+        self._check_name("log_image", name)
+        try:
+            data = to_png(image.full_tensor() if isinstance(image, DTensor) else image)
+        except ValueError as error:
+            raise self._error("log_image", name, str(error)) from None
+        self._send_media(name, "image", data, _cut(str(caption), MAX_CAPTION), at)
+
+    def log_text(self, name: str, text: str, at: At) -> None:
+        self._check_name("log_text", name)
+        if not isinstance(text, str):
+            raise self._error("log_text", name, f"give a str, not a {type(text).__name__}")
+        self._send_media(name, "text", _cut(text, MAX_TEXT).encode(), "", at)
 
     def hurry(self) -> None:
         """Send now rather than at the next period, without waiting for it."""
@@ -116,18 +135,30 @@ class Reporter:
             self._wake.clear()
             self.flush()
 
-    def _add_series(self, name: object, operation: Operation) -> Series:
+    def _send_media(self, name: str, kind: MediaKind, data: bytes, caption: str, at: At) -> None:
+        number, now = self.media_logged, time.time_ns() // 1_000_000
+        self.media_logged += 1
+        self.link.send(Media(number, str(name), kind, at, now, data, caption))
+
+    def _error(self, method: str, name: object, problem: str) -> JobError:
+        return JobError(f'{self._caller}.{method}("{name}"): {problem}')
+
+    def _check_name(self, method: str, name: object) -> None:
         if not (isinstance(name, str) and 0 < len(name) <= MAX_SERIES_NAME and name.isprintable()):
             raise JobError(
-                f"run.log: {name!r:.100} cannot name a series; "
+                f"{self._caller}.{method}: {name!r:.100} cannot name a series; "
                 f"use one line of 1 to {MAX_SERIES_NAME} printable characters"
             )
+
+    def _add_series(self, name: object, operation: Operation) -> Series:
+        self._check_name("log", name)
         if len(self.series) >= MAX_SERIES:
-            raise JobError(
-                f'run.log("{name}"): the job already has {MAX_SERIES:,} series, the most allowed. '
+            problem = (
+                f"the job already has {MAX_SERIES:,} series, the most allowed. "
                 "Leave the iteration out of the name: every value is tagged with it"
             )
-        series = self.series[name, operation] = Series(str(name), operation)
+            raise self._error("log", name, problem)
+        series = self.series[str(name), operation] = Series(str(name), operation)
         return series
 
     def _take(self, count: int) -> EventBatch:
@@ -156,22 +187,27 @@ class Reporter:
         first, self._sent = self._sent, self._sent + count
         return EventBatch(first, list(keys), list(frames), packed.tobytes())
 
+    def _scalar(self, value: Any, name: str, role: str) -> Scalar:
+        """`value` as a float; from a GPU, as a copy that can be read later."""
+        if isinstance(value, torch.Tensor):
+            if value.numel() != 1:
+                remedy = "log one number, such as its .mean() or .norm()"
+                raise self._error(
+                    "log", name, f"the {role} has shape {tuple(value.shape)}; {remedy}"
+                )
+            value = value.detach()
+            if isinstance(value, DTensor):
+                value = value.full_tensor()
+            if not value.is_cpu:
+                return value.reshape(()).to(torch.float64, copy=True)  # type: ignore[no-any-return]
+        elif isinstance(value, np.ndarray) and value.size == 1:
+            value = value.item()
+        if not isinstance(value, str | np.ndarray) and hasattr(value, "__float__"):
+            return float(value)
+        raise self._error("log", name, f"the {role} must be one number, not {value!r:.100}")
 
-def _scalar(value: Any, name: str, role: str) -> Scalar:
-    """`value` as a float; from a GPU, as a copy that can be read later."""
-    if isinstance(value, torch.Tensor):
-        if value.numel() != 1:
-            raise JobError(
-                f'run.log("{name}"): the {role} has shape {tuple(value.shape)}; '
-                "log one number, such as its .mean() or .norm()"
-            )
-        value = value.detach()
-        if isinstance(value, DTensor):
-            value = value.full_tensor()
-        if not value.is_cpu:
-            return value.reshape(()).to(torch.float64, copy=True)  # type: ignore[no-any-return]
-    elif isinstance(value, np.ndarray) and value.size == 1:
-        value = value.item()
-    if not isinstance(value, str | np.ndarray) and hasattr(value, "__float__"):
-        return float(value)
-    raise JobError(f'run.log("{name}"): the {role} must be one number, not {value!r:.100}')
+
+def _cut(text: str, limit: int) -> str:
+    """Also without lone surrogates, which UTF-8 cannot hold."""
+    text = text if len(text) <= limit else f"{text[:limit]} [cut]"
+    return text.encode(errors="replace").decode()

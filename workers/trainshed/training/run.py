@@ -92,6 +92,14 @@ class RankRun:
         if not self.muted:
             self._reporter.log(name, value, weight, self.at)
 
+    def log_image(self, name: str, image: Any, caption: str = "") -> None:
+        if not self.muted:
+            self._reporter.log_image(name, image, caption, self.at)
+
+    def log_text(self, name: str, text: str) -> None:
+        if not self.muted:
+            self._reporter.log_text(name, text, self.at)
+
     def optimize(
         self,
         name: str,

@@ -11,6 +11,7 @@ from sqlalchemy import (
     Integer,
     Table,
     Text,
+    true,
 )
 
 from trainshed_service.store.tables.base import metadata
@@ -36,6 +37,7 @@ jobs = Table(
     Column("priority", Integer, nullable=False),
     Column("learning_rate_scale", Double, nullable=False),
     Column("pausing", Boolean, nullable=False),
+    Column("pausable", Boolean, nullable=False, server_default=true()),
     Column("devices", Integer, nullable=False),
     Column("device_kind", Text),  # what `auto` came to at the first start
     Column("at", Json),
@@ -114,6 +116,7 @@ checkpoints = Table(
     Column("folder", Text, nullable=False),
     Column("files", Json, nullable=False),
     Column("events", Json, nullable=False),  # how many each rank had logged in that attempt
+    Column("media", Json, nullable=False, server_default="[]"),  # and how many images and texts
     Column("best", Boolean, nullable=False),
     Column("metrics", Json, nullable=False),
     Column("time", BigInteger, nullable=False),

@@ -66,6 +66,7 @@ class Checkpointer:
             self._reporter.logged,
             str(Path(self._spec.work_dir, f"checkpoint-{self._number}-rank-{at.rank}")),
             files=[],
+            media=self._reporter.media_logged,
             best=is_best,
             metrics=dict(state.metrics) if state.validated == state.iteration else {},
         )

@@ -1,0 +1,6 @@
+name: lightning
+devices: {count: 2}
+code: .
+script:
+  path: train.py
+  args: {data: ../digits/digits.npz, epochs: 10}

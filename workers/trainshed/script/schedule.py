@@ -1,0 +1,75 @@
+"""The answer to `trainshed.checkpoint_due()`."""
+
+import math
+from time import monotonic
+
+from trainshed.script.channel import Channel
+from trainshed.script.peers import Peers
+from trainshed_core.config.job import Checkpoints
+
+DEFAULT_SECONDS = 60.0
+MAX_SHARE_OF_TIME = 0.02
+"""Checkpoints that nobody asked for take no more than this share of the job's time."""
+DECISION_SECONDS = 0.05
+MAX_SKIPPED_CALLS = 15
+"""Rank 0 decides for all. It tells them how many calls to skip until its next decision, so that a
+fast loop pays for a message only every `DECISION_SECONDS`."""
+
+
+class Schedule:
+    def __init__(
+        self, config: Checkpoints, channel: Channel, peers: Peers, done: int, epoch: int
+    ) -> None:
+        """`done` counts the updates that the restored checkpoint holds."""
+        self._config, self._channel, self._peers = config, channel, peers
+        self._by_default = not (
+            config.every_epochs or config.every_iterations or config.every_seconds
+        )
+        self._counts = [count for count in (config.every_iterations, config.keep_every) if count]
+        self.suspending = False
+        """Whether all ranks know that the job ends after the next checkpoint."""
+        self.validated = False
+        """Whether the series of `checkpoints.best` has a value that no checkpoint has."""
+        self._skip = 0
+        self._calls = 0
+        self._decided_at = -math.inf
+        self.taken(done, epoch, seconds=0)
+
+    def taken(self, done: int, epoch: int, seconds: float) -> None:
+        """Note a checkpoint that holds `done` updates and took `seconds`."""
+        self._last_done, self._last_epoch = done, epoch
+        self._last_time, self._cost = monotonic(), seconds
+        self.validated = False
+
+    def due(self, done: int, epoch: int) -> bool:
+        self._calls += 1
+        if self._skip:
+            self._skip -= 1
+            return False
+        mine = self._channel.suspending, self._on_schedule(done, epoch), self._calls_to_skip(done)
+        suspending, on_schedule, self._skip = self._peers.broadcast(bytes(mine))
+        self.suspending = bool(suspending)
+        if suspending or on_schedule:
+            self._skip = 0
+            return True
+        return False
+
+    def _on_schedule(self, done: int, epoch: int) -> bool:
+        config, waited = self._config, monotonic() - self._last_time
+        if self.validated or any(done // n > self._last_done // n for n in self._counts):
+            return True
+        if self._by_default:
+            is_cheap = self._cost <= MAX_SHARE_OF_TIME * waited
+            return is_cheap and (waited >= DEFAULT_SECONDS or epoch > self._last_epoch)
+        if (every := config.every_epochs) and epoch // every > self._last_epoch // every:
+            return True
+        return waited >= (config.every_seconds or math.inf)
+
+    def _calls_to_skip(self, done: int) -> int:
+        """None that might be due by a count, or follow a validation or an epoch that counts."""
+        now = monotonic()
+        calls_in_time = int(DECISION_SECONDS * self._calls / (now - self._decided_at + 1e-9))
+        self._calls, self._decided_at = 0, now
+        if self._config.best or self._config.every_epochs:
+            return 0
+        return min(calls_in_time, MAX_SKIPPED_CALLS, *(n - done % n - 1 for n in self._counts))
