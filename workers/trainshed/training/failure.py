@@ -23,6 +23,7 @@ _PEER_LOST = re.compile(
     r"|remote process exited|Failed to recv|Connection was likely closed"
 )
 """gloo and NCCL report a vanished rank only as text."""
+_ONE_ROW = "Expected more than 1 value per channel when training"
 _DEVICE_ERROR = re.compile(r"CUDA (driver )?error|cuDNN error|CU(BLAS|DNN|SOLVER|FFT)_|NCCL|gloo")
 
 
@@ -36,6 +37,13 @@ def failure(error: BaseException, at: At | None, *, has_worked: bool) -> Failed:
     echo = isinstance(cause, PeerLostError) or (distributed and bool(_PEER_LOST.search(str(cause))))
     if echo or distributed:
         retry = True
+    elif isinstance(cause, ValueError) and _ONE_ROW in str(cause):
+        message = (
+            f"batch normalisation cannot train on a single row ({cause}). If that is the epoch's "
+            "last batch, set `data.drop_last: true`. Otherwise raise `batch_size` and "
+            "`micro_batch_size`, so that each device gets at least two rows at a time"
+        )
+        retry = False
     elif isinstance(error, JobError):
         message, retry = str(error), False
     elif isinstance(error, OSError) and error.errno in (*NO_ROOM, errno.EFBIG):
