@@ -46,7 +46,9 @@ def unpacked(request, tmp_path):
 
 
 def files_in(folder):
-    return sorted(path.name for path in folder.rglob("*") if not path.is_dir())
+    """But for the cache's own locks."""
+    files = (path for path in folder.rglob("*") if not path.is_dir())
+    return sorted(path.name for path in files if not path.match("cache/*.making/lock"))
 
 
 def test_files_and_links_to_them_become_plain_files(unpacked):
