@@ -129,7 +129,7 @@ def test_a_full_disk_is_a_clear_failure_and_little_shared_memory_is_none(run, tm
     assert [kind for kind, _ in training_code.noted_reducers(tmp_path)] == ["AllReduce"] * 2
     assert "disk is full" in result.failure.message
     assert not result.failure.retry
-    assert not list(result.folder.glob("work/checkpoint-*/*"))
+    assert not list(result.folder.glob("work/checkpoint-*-rank-0/*"))
 
 
 @pytest.mark.parametrize(

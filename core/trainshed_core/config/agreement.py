@@ -29,6 +29,10 @@ def check_agreement(config: JobConfig) -> None:
     _check_optimizers(config)
     if config.step:
         _check_step(config)
+    if config.sync.every_iterations > 1 and config.sharding == "fsdp":
+        raise ConfigError.at(
+            "sync.every_iterations", "must be 1 under fsdp, where no rank has a model of its own"
+        )
     if config.memory_format == "channels_last" and config.sharding == "fsdp":
         raise ConfigError.at(
             "memory_format", "must be contiguous under fsdp, which splits no other"

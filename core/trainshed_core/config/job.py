@@ -64,6 +64,17 @@ class Ema(Section):
     """The share of the average that each update keeps. It starts from the first update."""
 
 
+class Sync(Section):
+    """How often the ranks meet. On a slow network, training apart for a while is much quicker."""
+
+    every_iterations: Count = 1
+    """Above 1, ranks train apart, and are joined after so many updates and before a validation."""
+    outer_learning_rate: Annotated[float, Field(gt=0, le=10)] = 0.8
+    """At a join, the rate of the SGD step whose gradient is the mean of the ranks' changes."""
+    outer_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    """That step's Nesterov momentum. With 0 and a rate of 1, a join is the plain mean."""
+
+
 class Best(Section):
     """What makes a checkpoint the best one."""
 
@@ -178,6 +189,7 @@ class JobConfig(Section):
     """Run the model through `torch.compile`."""
     sharding: Literal["none", "fsdp"] = "none"
     """`fsdp` spreads the weights, gradients and optimizer state over the devices."""
+    sync: Sync = Sync()
     validation: Validation = Validation()
     checkpoints: Checkpoints = Checkpoints()
     init_from: InitFrom | None = None

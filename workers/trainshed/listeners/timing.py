@@ -4,6 +4,8 @@ from trainshed.listener import Listener, Run
 from trainshed_core.at import At
 
 PERIOD_SECONDS = 1.0
+ADVICE_SECONDS = 2.0
+"""How long a job must have spent in sync before its log says what to do about that."""
 
 
 class Timing(Listener):
@@ -14,7 +16,8 @@ class Timing(Listener):
     """
 
     def __init__(self) -> None:
-        self._uncounted = False
+        self._uncounted = self._has_advised = False
+        self._all_seconds = self._all_sync = 0.0
         self._reset()
 
     def on_batch_start(self, run: Run, at: At) -> None:
@@ -48,7 +51,26 @@ class Timing(Listener):
             run.log("time/data", self._data / self._updates, self._updates)
             run.log("time/compute", self._compute / self._updates, self._updates)
             run.log("time/sync", self._sync / self._updates, self._updates)
+            self._advise(run, seconds)
         self._reset()
+
+    def _advise(self, run: Run, seconds: float) -> None:
+        self._all_seconds += seconds
+        self._all_sync += self._sync
+        share = self._all_sync / self._all_seconds
+        if (
+            run.rank == 0
+            and share > 0.5
+            and self._all_sync >= ADVICE_SECONDS
+            and not self._has_advised
+        ):
+            self._has_advised = True
+            every = run.config.sync.every_iterations
+            print(
+                f"Rank 0 spends {share:.0%} of its time waiting for the others. Unless one of them "
+                f"is slow, the network is: set sync.every_iterations to {max(32, 4 * every)}, and "
+                "the ranks will meet that seldom."
+            )
 
     def _reset(self) -> None:
         self._updates = self._rows = 0

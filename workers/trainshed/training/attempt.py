@@ -18,7 +18,7 @@ from trainshed.training.checkpoints.restorer import CheckpointRestorer
 from trainshed.training.checkpoints.stateful import Entries, Entry, InFork
 from trainshed.training.checkpoints.triggers import Triggers
 from trainshed.training.checkpoints.writer import Writer
-from trainshed.training.collectives import join
+from trainshed.training.collectives import Collectives, join
 from trainshed.training.ema import Ema
 from trainshed.training.failure import failure
 from trainshed.training.forward import Forward
@@ -35,6 +35,7 @@ from trainshed.training.optimizers import Optimizers
 from trainshed.training.passes import Pass, SuspendedMidwayError
 from trainshed.training.reducers.choose import Reducers
 from trainshed.training.reducers.fsdp import ShardedModel
+from trainshed.training.reducers.local_steps import LocalSteps
 from trainshed.training.replicas import Replicas
 from trainshed.training.reporter import Reporter
 from trainshed.training.run import RankRun
@@ -125,13 +126,17 @@ class _Attempt:
             _do_without_validation(job)
         batches = Batches(job.data.train, config, collectives, training=True)
         run.total_iterations = state.total_iterations(config, batches.rows, batches.spec)
-        optimizers = self._build_optimizers(job, hooks)
+        trains_apart = config.sync.every_iterations > 1
+        # Apart, each rank's step and optimizers are those of a job on one device.
+        in_step = collectives.alone() if trains_apart else collectives
+        optimizers = self._build_optimizers(job, hooks, in_step, None if trains_apart else signals)
         ema = Ema(modules, config.ema.decay if config.ema else None, run.rank)
         run.optimizers = {name: each.optimizer for name, each in optimizers.by_name.items()}
         run.averaged_weights = ema.applied
 
         forward = Forward(modules.model, job.loss, config, job.precision, run.device)
-        parts = hooks, forward, optimizers, batches, LossRecord(state, run), collectives
+        losses = LossRecord(state, run)
+        parts = hooks, forward, optimizers, batches, losses, in_step
         step: TrainStep = OwnStep(job.step, *parts) if job.step else DefaultStep(*parts)
         modes = Modes(modules.model)
         replicas = Replicas(modules, collectives, may_change=job_code.anywhere)
@@ -151,7 +156,7 @@ class _Attempt:
         entries |= {
             "optimizers": Entry(
                 optimizers,
-                per_rank=False,
+                per_rank=trains_apart,
                 in_fork=InFork.ALWAYS,
                 load_in_fork=partial(optimizers.load_state_dict, fork=True),
             ),
@@ -161,6 +166,10 @@ class _Attempt:
             "hooks": Entry(hooks, per_rank=True),
             "series": Entry(self._reporter, per_rank=True, for_new_ranks=False),
         }
+        local_steps = None
+        if trains_apart:
+            local_steps = LocalSteps(config.sync, modules, collectives, may_change=job_code.in_loop)
+            entries["local_steps"] = Entry(local_steps, per_rank=False, in_fork=InFork.ALWAYS)
         self._restorer.restore(entries)
 
         triggers = Triggers(config.checkpoints, state, signals, self._writer, run.rank)
@@ -172,6 +181,8 @@ class _Attempt:
             batches=batches,
             step=step,
             optimizers=optimizers,
+            local_steps=local_steps,
+            losses=losses,
             ema=ema,
             validator=self._build_validator(job, hooks, forward),
             best=Best(config, state, run.latest),
@@ -201,8 +212,10 @@ class _Attempt:
         self._reporter.flush()
         return loop
 
-    def _build_optimizers(self, job: Job, hooks: Hooks) -> Optimizers:
-        config, modules, collectives = job.config, job.modules, self._collectives
+    def _build_optimizers(
+        self, job: Job, hooks: Hooks, collectives: Collectives, signals: Signals | None
+    ) -> Optimizers:
+        config, modules = job.config, job.modules
         plans = plan_optimizers(config, modules.named_parameters(), hooks.run.total_iterations)
         half = job.precision.half
         reducers = Reducers(
@@ -213,7 +226,7 @@ class _Attempt:
             reads_gradients=bool(hooks.find("on_before_update")),
             scales_loss=config.precision == "fp16",
         )
-        return Optimizers(plans, modules, reducers, job.precision, self._signals)
+        return Optimizers(plans, modules, reducers, job.precision, signals)
 
     def _build_validator(self, job: Job, hooks: Hooks, forward: Forward) -> Validator | None:
         if job.data.validation is None:

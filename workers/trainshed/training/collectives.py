@@ -64,6 +64,10 @@ class Collectives:
             self._tables = tables.view(torch.float64).view(2, size, -1).numpy()
             self._segment, self._turn = segment, 0
 
+    def alone(self) -> "Collectives":
+        """For this rank by itself, as if the job had one device."""
+        return Collectives(0, 1, self.device, one_host=True)
+
     def open_segment(self, size: int) -> Segment | None:
         """Memory that all ranks share; None, on all of them, where there can be none."""
         return open_segment(self.rank, self.size, self.gather, size) if self._may_share else None

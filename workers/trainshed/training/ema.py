@@ -42,12 +42,13 @@ class Ema:
                 self._averages[name] = parameter.detach().to(kind, copy=True)
 
     @torch.no_grad()
-    def after_update(self) -> None:
+    def after_updates(self, count: int) -> None:
+        """Average in the present weights, as those of so many updates."""
         if self._decay is None:
             return
         averages, weights = self._pairs()
         if self._started:
-            lerp_each(averages, weights, 1 - self._decay)
+            lerp_each(averages, weights, 1 - self._decay**count)
         else:
             copy_each(averages, weights)
         self._started = True

@@ -16,10 +16,12 @@ from trainshed.training.collectives import Collectives
 from trainshed.training.ema import Ema
 from trainshed.training.hooks import Hooks
 from trainshed.training.job_code import JobCode
+from trainshed.training.loss_record import LossRecord
 from trainshed.training.modes import Modes
 from trainshed.training.modules import JobModules
 from trainshed.training.optimizers import Optimizers
 from trainshed.training.passes import SuspendedMidwayError
+from trainshed.training.reducers.local_steps import LocalSteps
 from trainshed.training.replicas import Replicas
 from trainshed.training.reporter import Reporter
 from trainshed.training.signals import Signals
@@ -50,6 +52,9 @@ class Loop:
     batches: Batches
     step: TrainStep
     optimizers: Optimizers
+    local_steps: LocalSteps | None
+    """None where the ranks share every gradient."""
+    losses: LossRecord
     ema: Ema
     validator: Validator | None
     best: Best
@@ -67,9 +72,8 @@ class Loop:
         self._on_batch_start = self.hooks.find("on_batch_start", Operation.TRAINING)
         self._on_batch_end = self.hooks.find("on_batch_end", Operation.TRAINING)
         # A stop that waited for the next gradients would cost one update too many.
-        self._may_stop_late = self.config.step is not None or self.hooks.job_code_has(
-            "on_before_update", "on_batch_end"
-        )
+        stops_late = self.config.step or self.hooks.job_code_has("on_before_update", "on_batch_end")
+        self._syncs_after_batch = bool(stops_late) and self.local_steps is None
         self._epoch: Iterator[LocalBatch] | None = None
         self._first_iteration, self._resumed = self.state.iteration, self.state.started
 
@@ -82,15 +86,18 @@ class Loop:
             ending = state.ending(config)
             validate = self.validator is not None and state.validation_due(config)
             end_epoch = state.in_epoch and (state.epoch_spent or ending)
+            if self._is_apart() and (ending or validate or self._round_is_over()):
+                self._join()
+                continue
             if ending and not (validate or end_epoch):
                 return self._finish()
-            if self.signals.suspending:
+            if self.signals.suspending and not self._is_apart():
                 return self._suspend()
             if validate:
                 self._validate()
             elif end_epoch:
                 self._end_epoch()
-            elif self.triggers.due:
+            elif self.triggers.due and not self._is_apart():
                 self._checkpoint()
             elif state.in_epoch:
                 self._update()
@@ -134,9 +141,12 @@ class Loop:
             at.iteration, self.signals.scale_for(at) * state.listener_scale
         )
         self.ema.before_update()
+        if self.local_steps:
+            self.local_steps.before_update()
         self.step(local)
-        self.replicas.sync_buffers()
-        self.ema.after_update()
+        if not self.local_steps:
+            self.replicas.sync_buffers()
+            self.ema.after_updates(1)
         self.delivery.forget()
         state.iteration += 1
         state.rows += local.global_rows
@@ -148,7 +158,7 @@ class Loop:
         run.update_time = self._time_so_far(local, data_seconds)
         self.hooks.call(self._on_batch_end)
         run.batches, run.output = (), None
-        if self._may_stop_late:
+        if self._syncs_after_batch:
             self.signals.sync("the end of on_batch_end")
         run.update_time = self._time_so_far(local, data_seconds)
         self._restart_clock()
@@ -167,6 +177,23 @@ class Loop:
                 raise JobError(f"data.train: it has no rows in epoch {state.epoch}")
             state.epoch_spent = True  # A fork's data may be shorter than its parent's.
         return local
+
+    def _is_apart(self) -> bool:
+        """Whether the ranks' weights differ. Checkpoints and signals then wait for the join."""
+        return self.local_steps is not None and self.local_steps.updates_apart > 0
+
+    def _round_is_over(self) -> bool:
+        counts = self.config.sync.every_iterations, self.config.checkpoints.keep_every
+        return any(count and self.state.iteration % count == 0 for count in counts)
+
+    def _join(self) -> None:
+        assert self.local_steps is not None
+        updates = self.local_steps.updates_apart
+        self.signals.sync("a join")
+        self.local_steps.join()
+        self.replicas.sync_buffers()
+        self.ema.after_updates(updates)
+        self.losses.share(self.collectives)
 
     def _validate(self) -> None:
         state, validator = self.state, self.validator
@@ -196,6 +223,9 @@ class Loop:
     def _end_epoch(self) -> None:
         self._epoch = None
         self.state.in_epoch = False
+        if self._is_apart():
+            self.collectives.check_in("the end of an epoch")
+            self.losses.share(self.collectives)
         self.triggers.before_epoch_end()
         self.hooks.call_hook("on_epoch_end", self._last())
         if self.state.rows:

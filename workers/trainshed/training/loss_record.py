@@ -5,6 +5,7 @@ import math
 import torch
 
 from trainshed.listener import Weighted
+from trainshed.training.collectives import Collectives
 from trainshed.training.run import RankRun
 from trainshed.training.state import TrainState
 from trainshed.training.sums import to_scalar
@@ -15,6 +16,18 @@ class LossRecord:
     def __init__(self, state: TrainState, run: RankRun) -> None:
         self._state, self._run = state, run
         self._in_flight: tuple[At, torch.Tensor, torch.cuda.Event] | None = None
+        self._shared = (float(state.epoch_total), float(state.epoch_weight))
+        self._epoch = state.epoch
+
+    def share(self, collectives: Collectives) -> None:
+        """Where ranks train apart, each records its own losses. Make them the whole job's."""
+        state = self._state
+        total, weight = self._shared if state.epoch == self._epoch else (0.0, 0.0)
+        own = float(state.epoch_total) - total, float(state.epoch_weight) - weight
+        more, heavier, losses = collectives.sum([*own, float(state.loss)])
+        self._shared, self._epoch = (total + more, weight + heavier), state.epoch
+        state.epoch_total, state.epoch_weight = self._shared
+        state.loss = losses / collectives.size
 
     def add(self, mean: Weighted | None) -> None:
         """Record the loss of the update at `run.at`. None: a step left its first optimizer out."""

@@ -34,8 +34,9 @@ class OptimizerStep:
         parameters: Parameters,
         reducers: Reducers,
         precision: Precision,
-        signals: Signals,
+        signals: Signals | None,
     ) -> None:
+        """`signals` travel with the gradients, unless the ranks train apart."""
         self._plan, self._reducers = plan, reducers
         self._precision, self._signals = precision, signals
         self._collectives = reducers.collectives
@@ -142,9 +143,14 @@ class OptimizerStep:
             elif not local.coefficients:
                 local.take_names(self._term_names)
             local.expect_names(self._term_names)
-            numbers, signalled = self.reducer.reduce(local.numbers(), self._signals.poll())
-            if signalled:
-                self._signals.share()
+            if not local.coefficients:  # Training apart, a rank may begin with no rows.
+                local.take_names({"loss": 1.0})
+            signals = self._signals
+            numbers, signalled = self.reducer.reduce(
+                local.numbers(), bool(signals and signals.poll())
+            )
+            if signals and signalled:
+                signals.share()
         whole = local.with_numbers(numbers)
         weight: Scalar = whole.weights[0]
         if divisor is not None and (isinstance(weight, torch.Tensor) or weight != divisor):

@@ -15,7 +15,7 @@ from trainshed_core.errors import JobError
 
 
 class Optimizers:
-    """Every rank must call each method at the same point."""
+    """Every rank of the reducers' collectives must call each method at the same point."""
 
     def __init__(
         self,
@@ -23,7 +23,7 @@ class Optimizers:
         modules: JobModules,
         reducers: Reducers,
         precision: Precision,
-        signals: Signals,
+        signals: Signals | None,
     ) -> None:
         self._modules, self._reducers, self._precision = modules, reducers, precision
         self._collectives, self._job_code = reducers.collectives, reducers.job_code

@@ -73,3 +73,20 @@ def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
 def outline_of(tensors: Mapping[str, Tensor]) -> list[tuple[object, ...]]:
     """Changes when one of them is added, removed, renamed, replaced, resized or converted."""
     return [(name, id(tensor), tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
+
+
+def buckets(parameters: Sequence[nn.Parameter], size: int) -> list[list[nn.Parameter]]:
+    """Runs of one type and about `size` bytes, in the order that they fill. Wide types end it."""
+    full = []
+    filling: dict[torch.dtype, list[nn.Parameter]] = {}
+    sizes: dict[torch.dtype, int] = {}
+    for parameter in parameters:
+        dtype = parameter.dtype
+        filling.setdefault(dtype, []).append(parameter)
+        sizes[dtype] = sizes.get(dtype, 0) + parameter.nbytes
+        if sizes[dtype] >= size:
+            full.append(filling.pop(dtype))
+            sizes[dtype] = 0
+    return full + sorted(
+        filling.values(), key=lambda run: (not run[0].is_complex(), run[0].itemsize)
+    )

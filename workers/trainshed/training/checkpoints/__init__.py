@@ -1,1 +1,1 @@
-"""Checkpoints: two safetensors files, the same for every device count and reducer."""
+"""Checkpoints: safetensors files that open on any device count, with any reducer."""

@@ -7,7 +7,7 @@ import torch
 
 from trainshed import generators
 from trainshed.training.checkpoints.delivery import Delivery
-from trainshed.training.checkpoints.files import STATE_FILE
+from trainshed.training.checkpoints.files import RANK_FILE, STATE_FILE
 from trainshed.training.checkpoints.formats import FORMAT
 from trainshed.training.checkpoints.stateful import Entries, recipe_of
 from trainshed.training.checkpoints.triggers import Triggers
@@ -53,13 +53,10 @@ class Checkpointer:
         state, is_best = self._state, self._triggers.is_best
         self._writer.wait()
         self._triggers.before_snapshot()
-        own = {name: e.stateful.state_dict() for name, e in self._entries.items() if e.per_rank}
-        own["generators"] = generators.to_stored(generators.capture(self._collectives.device))
-        own["sound"] = self._not_finite() <= self._infinite_at_start
-        ranks = self._collectives.gather(own, "the job's state")
-        if not (even_if_diverged or all(rank["sound"] for rank in ranks)):
+        ruined = not self._not_finite() <= self._infinite_at_start
+        if self._collectives.check_in("a checkpoint", ruined) and not even_if_diverged:
             return False
-        files = self._snapshot(ranks)
+        files = self._snapshot()
         part = CheckpointPart(
             self._number,
             at,
@@ -75,12 +72,14 @@ class Checkpointer:
         self._triggers.after_snapshot()
         return True
 
-    def _snapshot(self, ranks: list[dict[str, Any]]) -> Files:
-        entries = self._entries.items()
+    def _snapshot(self) -> Files:
+        entries, rank = self._entries.items(), self._collectives.rank
+        own = {name: e.stateful.state_dict() for name, e in entries if e.per_rank}
+        own["generators"] = generators.to_stored(generators.capture(self._collectives.device))
         shared = {name: e.stateful.state_dict() for name, e in entries if not e.per_rank}
         delivered, training = self._delivery.snapshot()
-        if self._collectives.rank != 0:
-            return {}
+        if rank != 0:
+            return {RANK_FILE.format(rank): (pack(own, "the job's state"), None)}
         shared["train_state"] = self._state.state_dict()
         if self._modules.loss is not None:
             shared["loss"] = copied(self._modules.loss.state_dict(), "the loss's state_dict()")
@@ -91,8 +90,7 @@ class Checkpointer:
             "extras": copied(delivered.extras, "the model's state_dict()"),
             "training": training,
             "shared": shared,
-            # One rank's state has not been through a message, and so is no copy yet.
-            "ranks": copied(ranks, "the job's state") if len(ranks) == 1 else ranks,
+            "ranks": [copied(own, "the job's state")],
         }
         return {
             MODEL_FILE: (delivered.tensors, delivered.metadata(self._fitted)),

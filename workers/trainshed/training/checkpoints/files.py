@@ -18,7 +18,9 @@ from trainshed.training.tensors import gather_full, is_ordinary
 from trainshed_core.protocol import MODEL_FILE
 
 STATE_FILE = "state.safetensors"
-"""All but the delivered weights: the train state, the optimizers, and each rank's own state."""
+"""All but the delivered weights: the train state, the optimizers, and rank 0's own state."""
+RANK_FILE = "rank-{}.safetensors"
+"""The own state of each further rank, which writes it itself."""
 
 _FITTED = "trainshed.fitted"
 
@@ -82,6 +84,13 @@ class Checkpoint:
     def state(self) -> dict[str, Any]:
         """In today's format, whichever it was written in."""
         return upgraded(unpack(load_file(self._folder / STATE_FILE)))
+
+    def rank_state(self, rank: int) -> dict[str, Any] | None:
+        """None for a rank that the checkpoint's gang did not have."""
+        if rank < len(self.state["ranks"]):
+            return self.state["ranks"][rank]  # type: ignore[no-any-return]
+        file = self._folder / RANK_FILE.format(rank)
+        return unpack(load_file(file)) if file.exists() else None
 
     def weights(self) -> Weights:
         """Those that the checkpoint delivers."""

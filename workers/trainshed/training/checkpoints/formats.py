@@ -13,7 +13,7 @@ recipe      the parts of the config that decide whether a fork may take `module_
 extras      what the delivered model's `state_dict` has beside dense tensors
 training    the tensors in which the model that trains differs from the delivered one
 shared      by name, the state of each object that is the same on all ranks
-ranks       for each rank, by name, the state of its own objects
+ranks       for rank 0, by name, the state of its own objects; the others have a file each
 """
 
 

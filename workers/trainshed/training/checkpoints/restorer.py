@@ -95,25 +95,30 @@ class CheckpointRestorer:
         """Give each object its state. Every rank must call it."""
         if self._saved is None:
             return
-        ranks = self._saved["ranks"]
-        is_new = self._rank >= len(ranks)
-        same_recipe = self._saved["recipe"] == recipe_of(self._config)
+        own = self._checkpoint and self._checkpoint.rank_state(self._rank)
+        first, same_recipe = (
+            self._saved["ranks"][0],
+            self._saved["recipe"] == recipe_of(self._config),
+        )
+        # An object may be each rank's own in one job and shared in its fork, or the reverse.
+        states = self._saved["shared"] | first | (own or {})
         for name, entry in entries.items():
-            states = ranks[0 if is_new else self._rank] if entry.per_rank else self._saved["shared"]
-            if name not in states or (is_new and not entry.for_new_ranks):
+            if name not in states or (own is None and not entry.for_new_ranks):
                 continue
+            state = states[name] if entry.per_rank else first.get(name, states[name])
             if self.resumed:
-                entry.stateful.load_state_dict(states[name])
+                entry.stateful.load_state_dict(state)
             elif entry.in_fork is InFork.ALWAYS or (
                 entry.in_fork is InFork.SAME_RECIPE and same_recipe
             ):
-                (entry.load_in_fork or entry.stateful.load_state_dict)(states[name])
+                (entry.load_in_fork or entry.stateful.load_state_dict)(state)
 
     def set_generators(self, device: torch.device) -> None:
         """Last of all in set-up. In a new job rank 0 goes on as a plain script would."""
         saved, seed, rank = self._saved, self._config.seed, self._rank
-        if saved and rank < len(saved["ranks"]) and saved["seed"] == seed:
-            generators.restore(generators.from_stored(saved["ranks"][rank]["generators"]), device)
+        own = saved and self._checkpoint and self._checkpoint.rank_state(rank)
+        if saved and own and saved["seed"] == seed:
+            generators.restore(generators.from_stored(own["generators"]), device)
         elif saved or rank > 0:
             generators.seed_rank(seed, rank, self._iteration, device)
         self._saved = self._checkpoint = None  # Unmaps the files.

@@ -40,7 +40,7 @@ class Triggers:
 
     def after_update(self) -> None:
         self._writer.check()
-        self._counted = any(self._state.iteration % count == 0 for count in self._counts)
+        self._counted |= any(self._state.iteration % count == 0 for count in self._counts)
         if monotonic() - self._last_time >= self._seconds and not self.due:
             self._ask()
 

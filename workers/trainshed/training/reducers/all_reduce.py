@@ -11,7 +11,7 @@ from trainshed.components.base import Scalar
 from trainshed.training.collectives import Collectives
 from trainshed.training.reducers.base import Parameters, Reducer, stacked
 from trainshed.training.sums import MAX_TERMS
-from trainshed.training.tensors import laid_out_like
+from trainshed.training.tensors import buckets, laid_out_like
 
 BUCKET_BYTES = 25 << 20
 """A full bucket is sent while the backward pass goes on. A smaller model makes one message."""
@@ -55,7 +55,7 @@ class AllReduce(Reducer):
         self._lend = lend
         self._sparse = [p for p in parameters.values() if p in sparse]
         dense = [p for p in reversed(parameters.values()) if p not in sparse]
-        runs = _runs(dense)
+        runs = buckets(dense, BUCKET_BYTES)
         # The loss's sums and the flags travel with the last gradients, if their type is fit for it.
         last = runs.pop() if runs and runs[-1][0].dtype in _WIDE else []
         self._early = [_Bucket(run, run[0].detach()) for run in runs]
@@ -146,18 +146,3 @@ class AllReduce(Reducer):
         self._arrived.clear()
         for bucket in self._early:
             bucket.missing = len(bucket.parameters)
-
-
-def _runs(parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:
-    """The parameters in runs of one type and about `BUCKET_BYTES`, in the order that they fill."""
-    full = []
-    filling: dict[torch.dtype, list[nn.Parameter]] = {}
-    sizes: dict[torch.dtype, int] = {}
-    for parameter in parameters:
-        dtype = parameter.dtype
-        filling.setdefault(dtype, []).append(parameter)
-        sizes[dtype] = sizes.get(dtype, 0) + parameter.nbytes
-        if sizes[dtype] >= BUCKET_BYTES:
-            full.append(filling.pop(dtype))
-            sizes[dtype] = 0
-    return full + sorted(filling.values(), key=lambda run: run[0].dtype in _WIDE)
