@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import AliasChoices
 
-from trainshed_core.config import JobConfig
 from trainshed_core.config.base import Section
+from trainshed_core.config.json_schema import SweepConfig
 from trainshed_core.config.parsing import MAX_CONFIG_BYTES, MAX_DEPTH, MAX_VALUES, MAX_YAML_VALUES
 
 PAGE = Path(__file__).with_name("config.md")
@@ -65,6 +65,7 @@ FAMILIES = {
     "loss": ("CompositeTerm", "loss"),
     "evaluator": ("JobConfig", "evaluators"),
     "listener": ("JobConfig", "listeners"),
+    "pruner": ("SweepSettings", "prune"),
 }
 """Each kind of component, and a field that takes all its types."""
 PLAIN = {"string": "text", "integer": "integer", "number": "number", "boolean": "boolean"}
@@ -107,9 +108,11 @@ def table(rows: list[Row]) -> list[str]:
 
 class Reference:
     def __init__(self) -> None:
-        root = JobConfig.model_json_schema()
+        root = SweepConfig.model_json_schema()
+        del root["required"]  # Only a sweep has `sweep`.
         self.schemas: dict[str, Schema] = root["$defs"] | {"JobConfig": root}
         self.classes = {section.__name__: section for section in subclasses(Section)}
+        self.classes["JobConfig"] = SweepConfig
         self.members = {
             family: list(refs_in(self.schemas[owner]["properties"][field]))
             for family, (owner, field) in FAMILIES.items()
@@ -121,7 +124,11 @@ class Reference:
             for key, field in self.schemas[owner]["properties"].items()
             for name in refs_in(field)
             if "type" not in self.schemas[name]["properties"]
-        } | {"IdxFiles": "idx files", "PrintedMetric": "printed metric"}
+        } | {
+            "IdxFiles": "idx files",
+            "PrintedMetric": "printed metric",
+            "Parameter": "sweep parameter",
+        }
 
     def render(self) -> str:
         contents = f"Components, each chosen by its `type`: {', '.join(map(link, FAMILIES))}.\n"

@@ -10,7 +10,8 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,22 @@ def kill_all(processes: list[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
+
+
+@contextmanager
+def own_ray() -> Iterator[None]:
+    """A Ray cluster for the length of the block, in a peer's process."""
+    import ray
+
+    # Not in the peer's folder: the paths of Ray's sockets must be short.
+    with tempfile.TemporaryDirectory(prefix="ray-") as ray_dir:
+        ray.init(address="local", num_cpus=RANKS, include_dashboard=False, _temp_dir=ray_dir)
+        try:
+            yield
+        finally:
+            started = psutil.Process().children(recursive=True)
+            ray.shutdown()
+            kill_all(started)  # Ray Train's controller can outlive its cluster.
 
 
 def read_task() -> Any:

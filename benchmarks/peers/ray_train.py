@@ -15,15 +15,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
-import ray
 import torch
 from ray import train
 from ray.train.torch import TorchTrainer, prepare_data_loader, prepare_model
 from torch.utils.data import DataLoader
 
 from benchmarks.options import RANKS
-from benchmarks.peers import kill_all, parts, read_task, write_answer
+from benchmarks.peers import own_ray, parts, read_task, write_answer
 from benchmarks.workloads import Config, Update
 
 Task = dict[str, Any]
@@ -159,15 +157,8 @@ def recovery(task: Task) -> None:
 def main() -> None:
     task = read_task()
     measure = {"throughput": throughput, "start": start, "recovery": recovery}[task["measure"]]
-    # Not in the peer's folder: the paths of Ray's sockets must be short.
-    with tempfile.TemporaryDirectory(prefix="ray-") as ray_dir:
-        ray.init(address="local", num_cpus=RANKS, include_dashboard=False, _temp_dir=ray_dir)
-        try:
-            measure(task)
-        finally:
-            started = psutil.Process().children(recursive=True)
-            ray.shutdown()
-            kill_all(started)  # Ray Train's controller can outlive its cluster.
+    with own_ray():
+        measure(task)
 
 
 if __name__ == "__main__":

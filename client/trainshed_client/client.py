@@ -1,7 +1,6 @@
 """`Client`: a method for each call of the HTTP API."""
 
 import os
-import secrets
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -9,10 +8,13 @@ from urllib.parse import quote
 
 from pydantic_core import to_json
 
+from trainshed_client import calls
 from trainshed_client.address import Finder
 from trainshed_client.artifact_paths import paths_inside
-from trainshed_client.errors import Conflict, Invalid, NotFound, Unreachable
+from trainshed_client.errors import Invalid, NotFound, Unreachable
 from trainshed_client.polling import Poll
+from trainshed_client.sweeps import Sweeps
+from trainshed_client.tables import Curves
 from trainshed_client.transport import Model, Transport
 from trainshed_client.uploading import OnProgress, send
 from trainshed_core.at import Operation
@@ -42,8 +44,6 @@ if TYPE_CHECKING:
 
 JobRef = Job | str
 FilePath = str | os.PathLike[str]
-
-_JSON = {"Content-Type": "application/json"}
 
 
 class Client:
@@ -92,20 +92,13 @@ class Client:
 
         `overrides` sets values by dotted key. A dry run uploads and queues nothing.
         """
-        # Imported here because it builds every config model, which only a submission needs.
-        from trainshed_client.draft import Draft
+        options = dry_run, idempotency_key, on_progress
+        return calls.submit(self._transport, Job, "/v1/jobs", config, overrides, *options)
 
-        draft = Draft.of(config, overrides)
-        draft.check()  # Before any upload, which may take long.
-        if dry_run:
-            body = draft.json(lambda parcel: str(parcel.path))
-        else:
-            body = draft.json(lambda parcel: send(self._transport, parcel, on_progress).ref)
-        headers = {**_JSON, "Idempotency-Key": idempotency_key or secrets.token_hex(16)}
-        query = {"dry_run": dry_run or None}
-        return self._transport.call(
-            Job, "POST", "/v1/jobs", query, body=lambda: body, headers=headers
-        )
+    @property
+    def sweeps(self) -> Sweeps:
+        """The calls about sweeps, such as `client.sweeps.submit(config)`."""
+        return Sweeps(self._transport, self.outage_seconds)
 
     def upload(self, path: FilePath, on_progress: OnProgress | None = None) -> Upload:
         """Store a file, or a folder as a tar. A config names it by the result's `ref`."""
@@ -122,6 +115,7 @@ class Client:
         label: str | Collection[str] = (),
         *,
         search: str | None = None,
+        sweep: str | None = None,
         sort: str | None = None,
         after: str | None = None,
         before: str | None = None,
@@ -130,21 +124,27 @@ class Client:
         """Jobs in any of the states with all the labels, each `key=value` or `key`.
 
         `sort` is `created_at`, `name`, `run_seconds` or `result.METRIC`, with `-` in front for the
-        highest first. The default is the newest first.
+        highest first. The default is the newest first. `sweep` is an id, for that sweep's trials,
+        or `none` for the jobs that are no trials.
         """
-        filters = {"state": _several(state), "label": _several(label), "search": search}
+        filters = {
+            "state": calls.several(state),
+            "label": calls.several(label),
+            "search": search,
+            "sweep": sweep,
+        }
         paging = {"sort": sort, "after": after, "before": before, "limit": limit}
         return self._get(JobPage, "/v1/jobs", **filters, **paging)
 
     def cancel(self, job: JobRef) -> Job:
-        return self._steer(job, "cancel", {State.CANCELLED})
+        return calls.steer(self._transport, Job, _path(job), "cancel")
 
     def pause(self, job: JobRef) -> Job:
         """A running job reads `paused` only once it has taken its checkpoint."""
-        return self._steer(job, "pause", {State.PAUSED})
+        return calls.steer(self._transport, Job, _path(job), "pause")
 
     def resume(self, job: JobRef) -> Job:
-        return self._steer(job, "resume", set(State) - {State.PAUSED, State.CANCELLED})
+        return calls.steer(self._transport, Job, _path(job), "resume")
 
     def update(
         self,
@@ -163,21 +163,17 @@ class Client:
             "learning_rate_scale": learning_rate_scale,
         }
         body = to_json({key: value for key, value in values.items() if value is not None})
-        return self._transport.call(Job, "PATCH", _path(job), body=lambda: body, headers=_JSON)
+        return self._transport.call(Job, "PATCH", _path(job), body=lambda: body, headers=calls.JSON)
 
     def delete(self, job: JobRef) -> None:
         """Remove an ended job with all its data."""
-        try:
-            self._transport.request("DELETE", _path(job))
-        except NotFound as error:
-            if not error.repeated:
-                raise
+        calls.delete(self._transport, _path(job))
 
     def wait(
         self, job: JobRef, timeout: float | None = None, *, until: str | Collection[str] = ()
     ) -> Job:
         """The job once it has ended, in whichever way, or is in one of the states `until`."""
-        return self._poll(job, timeout).until(ENDED | set(map(State, _several(until))))
+        return self._poll(job, timeout).until(ENDED | set(map(State, calls.several(until))))
 
     def follow(
         self,
@@ -264,13 +260,11 @@ class Client:
         query = {"operation": operation, "points": points, "rank": rank, "start": start, "end": end}
         return self._get(History, _path(job, "history"), name=name, **query)
 
-    def histories(
-        self, jobs: Iterable[JobRef], name: str = "loss", **query: Any
-    ) -> dict[str, History]:
+    def histories(self, jobs: Iterable[JobRef], name: str = "loss", **query: Any) -> Curves:
         """One curve of each job, by id. It takes the arguments of `history`."""
         ids = [_id(job) for job in jobs]
         query["operation"] = query.get("operation") or self._operation_with(name, ids)
-        return self._get(Histories, "/v1/history", job=ids, name=name, **query).histories
+        return Curves(self._get(Histories, "/v1/history", job=ids, name=name, **query).histories)
 
     def _operation_with(self, name: str, jobs: Iterable[JobRef]) -> Operation | None:
         for job in jobs:
@@ -381,15 +375,7 @@ class Client:
         except (Unreachable, NotFound):
             return False
 
-    def _steer(self, job: JobRef, action: str, outcomes: set[State]) -> Job:
-        try:
-            return self._transport.call(Job, "POST", _path(job, action))
-        except Conflict as error:
-            if error.repeated and (now := self.job(job)).state in outcomes:
-                return now
-            raise
-
-    def _poll(self, job: JobRef, timeout: float | None) -> Poll:
+    def _poll(self, job: JobRef, timeout: float | None) -> Poll[Job]:
         return Poll(self._transport, lambda: self.job(job), timeout, self.outage_seconds)
 
     def _get(self, model: type[Model], path: str, /, **query: Any) -> Model:
@@ -401,13 +387,7 @@ def _id(job: JobRef) -> str:
 
 
 def _path(job: JobRef, below: str = "") -> str:
-    if not _id(job).strip("."):  # In a URL, it would name another route.
-        raise Invalid.of({"job": f'"{job}" is not the id of a job'})
-    return f"/v1/jobs/{quote(_id(job), safe='')}/{below}".removesuffix("/")
-
-
-def _several(values: str | Collection[str]) -> list[str]:
-    return [values] if isinstance(values, str) else list(values)
+    return calls.path_of("job", _id(job), below)
 
 
 def _format(file: FilePath) -> str:

@@ -15,6 +15,7 @@ from trainshed_client.errors import Invalid
 from trainshed_client.local_files import LocalFiles
 from trainshed_client.packing import Parcel
 from trainshed_core.config import JobConfig
+from trainshed_core.config.keys import put, steps_of
 from trainshed_core.config.parsing import (
     MAX_CONFIG_BYTES,
     YamlError,
@@ -22,6 +23,7 @@ from trainshed_core.config.parsing import (
     parse_with_lines,
 )
 from trainshed_core.config.problems import ConfigError
+from trainshed_core.config.trials import check_sweep
 from trainshed_core.config.validation import validate
 
 ConfigSource = Union[Mapping[str, Any], JobConfig, str, os.PathLike[str], "Draft"]
@@ -51,8 +53,11 @@ class Draft:
             values, lines = _read(Path(source))
         else:
             values = _copy(source)
-        for key, value in overrides.items():
-            _put(values, key, _copy(value))
+        with _as_invalid({}, ()):
+            for key, value in overrides.items():
+                put(values, key, _copy(value))
+        if values.get("sweep") is None:  # So `--set sweep=null` runs the job once.
+            values.pop("sweep", None)
 
         def folders_of(field: str) -> list[Path]:
             # A path in an override was most likely completed by the shell.
@@ -61,11 +66,19 @@ class Draft:
         with _as_invalid(lines, overrides):
             return cls(LocalFiles(folders_of).found_in(values), lines, list(overrides))
 
+    @property
+    def is_sweep(self) -> bool:
+        return "sweep" in self.values
+
     def check(self) -> None:
         """Raise what the service would, as far as the config alone can tell."""
         with _as_invalid(self.lines, self.overridden):
             values = parse_config_text(self.json(lambda parcel: str(parcel.path)))
-            if "model" in values or values.get("init_from") is None:  # Else it inherits keys.
+            if "model" not in values and values.get("init_from") is not None:
+                return  # It inherits keys.
+            if self.is_sweep:
+                check_sweep(values, lambda trial: validate(JobConfig, trial))
+            else:
                 validate(JobConfig, values)
 
     def json(self, name: Callable[[Parcel], str]) -> bytes:
@@ -92,7 +105,7 @@ def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:
     overrides: dict[str, Any] = {}
     for pair in pairs:
         key, has_value, text = pair.partition("=")
-        steps = _steps(key)
+        steps = steps_of(key)
         if not (has_value and all(steps)):
             raise Invalid.of({"--set": f'write KEY=VALUE, as in epochs=3, not "{pair}"'})
         nested = "\n".join(f"{' ' * depth}{json.dumps(step)}:" for depth, step in enumerate(steps))
@@ -127,38 +140,6 @@ def _copy(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _copy(item) for key, item in value.items()}
     return [_copy(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _steps(key: str) -> list[str]:
-    """The keys of labels and of a tracker's `values` may have dots of their own."""
-    if key.startswith("labels."):
-        return key.split(".", 1)
-    before, found, pattern = key.partition(".values.")
-    if found and key.startswith("optimizer.") and ".args." not in key:
-        return [*before.split("."), "values", pattern]
-    return key.split(".")
-
-
-def _put(values: dict[str, Any], key: str, value: Any) -> None:
-    steps = _steps(key)
-    holder: Any = values
-    for depth, step in enumerate(steps):
-        place: str | int = step
-        above = ".".join(steps[:depth])
-        if isinstance(holder, list):
-            if not step.isdecimal() or int(step) > len(holder):
-                raise Invalid.of({key: f"{above} is a list; give an index up to {len(holder)}"})
-            place = int(step)
-            holder += [None] * (place == len(holder))
-        elif isinstance(holder, dict):
-            holder.setdefault(step, None)
-        else:
-            raise Invalid.of({key: f"{above} is {holder!r}, which has no keys; set it as a whole"})
-        if depth == len(steps) - 1:
-            holder[place] = value
-        elif holder[place] is None:
-            holder[place] = [] if steps[depth + 1] == "0" else {}
-        holder = holder[place]
 
 
 def _is_within(field: str, keys: Iterable[str]) -> bool:

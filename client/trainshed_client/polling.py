@@ -1,44 +1,46 @@
-"""Polling a job to its end, through restarts of the service."""
+"""Polling a job or a sweep to its end, through restarts of the service."""
 
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from trainshed_client.errors import TimedOut, Unreachable
 from trainshed_client.transport import Transport
 from trainshed_core.schemas.events import EventPage
 from trainshed_core.schemas.jobs import ENDED, Job, State
 from trainshed_core.schemas.logs import LogPage
+from trainshed_core.schemas.sweeps import Sweep
 
 LONG_POLL_SECONDS = 10
 _LONGEST_PAUSE_SECONDS = 0.5
 
 Answer = TypeVar("Answer")
 Page = TypeVar("Page", EventPage, LogPage)
+Steered = TypeVar("Steered", Job, Sweep)
 
 
-class Poll:
-    """One wait for a job: its deadline, and its patience with an outage."""
+class Poll(Generic[Steered]):
+    """One wait for a job or a sweep: its deadline, and its patience with an outage."""
 
     def __init__(
         self,
         transport: Transport,
-        get_job: Callable[[], Job],
+        get: Callable[[], Steered],
         timeout: float | None,
         outage_seconds: float,
     ) -> None:
         self._transport = transport
-        self._get_job = get_job
+        self._get: Callable[[], Steered] = get
         self._timeout = timeout
         self._deadline = float("inf") if timeout is None else time.monotonic() + timeout
         self._outage_seconds = outage_seconds
 
-    def until(self, states: frozenset[State]) -> Job:
+    def until(self, states: frozenset[State]) -> Steered:
         pause = 0.02
-        while (job := self._patiently(self._get_job)).state not in states:
-            self._rest(pause, f"job {job.id} is still {job.state}")
+        while (now := self._patiently(self._get)).state not in states:
+            self._rest(pause, f"{type(now).__name__.lower()} {now.id} is still {now.state}")
             pause = min(pause * 1.25, _LONGEST_PAUSE_SECONDS)
-        return job
+        return now
 
     def pages(
         self, get_page: Callable[[str | None, float], Page], after: str | None
@@ -57,7 +59,7 @@ class Poll:
                 continue
             if has_ended:  # The state was read before this page, so nothing can follow it.
                 return
-            job = self._patiently(self._get_job)
+            job = self._patiently(self._get)
             has_ended = job.state in ENDED
             if not has_ended:
                 # A long poll of a paused job answers at once.

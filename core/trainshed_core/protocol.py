@@ -70,7 +70,13 @@ class Suspend(Struct, tag=True, frozen=True):
     """Take a checkpoint at the next point that all ranks agree on, then end as `Suspended`."""
 
 
-Command = Suspend | ScaleChange
+class Stop(Struct, tag=True, frozen=True):
+    """Finish early, as `run.stop(reason)` would, and end as `Finished` with that reason."""
+
+    reason: str
+
+
+Command = Suspend | Stop | ScaleChange
 
 
 class Progress(Struct, tag=True, frozen=True):

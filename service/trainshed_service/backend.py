@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -38,6 +38,7 @@ class Changes:
 
     def __init__(self) -> None:
         self._watchers: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
+        self._subscribers: list[Callable[[str], None]] = []
         self.closed = False
         """Whether the service is stopping, so that no poll should wait any longer."""
 
@@ -53,7 +54,13 @@ class Changes:
             if not self._watchers[job_id]:
                 del self._watchers[job_id]
 
+    def subscribe(self, on_change: Callable[[str], None]) -> None:
+        """Have it called with the id of each job or sweep that changes."""
+        self._subscribers.append(on_change)
+
     def notify(self, job_id: str) -> None:
+        for on_change in self._subscribers:
+            on_change(job_id)
         for changed in self._watchers.get(job_id, ()):
             changed.set()
 

@@ -128,13 +128,25 @@ def delete_job(store: Store, storage: Storage, job_id: str) -> bool:
     store.jobs.state(job_id)  # Raises `NotFound` before an id of the caller's becomes a path.
     storage.check_removable(folder)
     store.jobs.delete(job_id)
+    return _remove_deleted(store, storage, [folder], f"job {job_id}")
+
+
+def delete_sweep(store: Store, storage: Storage, sweep_id: str) -> bool:
+    """Delete an ended sweep and its jobs. Returns whether their data is gone already."""
+    folders = [layout.job(job_id) for job_id in store.sweeps.delete(sweep_id)]
+    return _remove_deleted(store, storage, folders, f"sweep {sweep_id}")
+
+
+def _remove_deleted(store: Store, storage: Storage, folders: list[str], whose: str) -> bool:
     gone = False
-    with _deleting, _logging_failure(f"remove the data of job {job_id} yet"):
-        storage.remove(folder)
+    with _deleting, _logging_failure(f"remove the data of {whose} yet"):
+        for folder in folders:
+            storage.remove(folder)
         store.events.sweep()
         gone = True
-        store.files.forget_trash(folder)
-        store.leftovers.note(folder)  # A cancelled attempt may still be storing a checkpoint.
+        for folder in folders:
+            store.files.forget_trash(folder)
+            store.leftovers.note(folder)  # A cancelled attempt may still be storing a checkpoint.
     return gone
 
 

@@ -3,6 +3,7 @@
 import tarfile
 import zipfile
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any
@@ -31,8 +32,7 @@ def check_script_is_there(backend: Backend, config: JobConfig) -> None:
         if upload.size > MAX_LISTED_BYTES:
             return
         try:
-            members = _members(backend.storage, layout.upload(upload.sha256))
-            names = [str(PurePosixPath(name)) for name in islice(members, CODE_LIMITS.files)]
+            names = _listing(backend.storage, upload.sha256)
         except Exception:  # Compressed, damaged or no archive: the worker says which.
             return
     # The worker also looks inside an archive's lone folder.
@@ -53,6 +53,12 @@ def check_same_kind(source: Job, values: dict[str, Any]) -> None:
             f"job {source.id} is a script, whose checkpoints only its own code can read; "
             "fork it with other script.args, or download its files",
         )
+
+
+@lru_cache(4)  # A sweep asks for each of its values, and for each trial.
+def _listing(storage: Storage, sha256: str) -> list[str]:
+    members = _members(storage, layout.upload(sha256))
+    return [str(PurePosixPath(name)) for name in islice(members, CODE_LIMITS.files)]
 
 
 def _members(storage: Storage, path: str) -> Iterator[str]:

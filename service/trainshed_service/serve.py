@@ -109,18 +109,23 @@ async def _run(
     try:
         await supervisor.launched.wait()
         from trainshed_service.server import HttpServer  # Loads while Ray starts.
+        from trainshed_service.sweeps.reconciler import Reconciler
 
         backend = Backend(settings, token, store, storage, supervisor, changes)
         server = HttpServer(backend, listener)
         _announce(settings, token, listener)
         chores = asyncio.create_task(_do_chores(backend, lock))
+        sweeps = asyncio.create_task(Reconciler(backend).run())
         stopped = asyncio.create_task(stopping.wait())
-        await asyncio.wait([server.task, chores, stopped], return_when=asyncio.FIRST_COMPLETED)
+        tasks = [server.task, chores, sweeps, stopped]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         chores.cancel()
+        sweeps.cancel()
         changes.close()
         await asyncio.gather(server.stop(), supervisor.stop())
-        if not chores.cancelled():
-            chores.result()
+        for task in (chores, sweeps):
+            if not task.cancelled():
+                task.result()
     finally:
         await supervisor.stop()
 

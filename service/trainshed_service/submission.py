@@ -1,7 +1,5 @@
 """From a posted config to a queued job."""
 
-import hashlib
-import json
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +22,7 @@ from trainshed_service.script_checks import check_same_kind, check_script_is_the
 from trainshed_service.store.checkpoints import StoredCheckpoint
 from trainshed_service.store.jobs import Idempotency, new_job_id
 from trainshed_service.store.store import Store
+from trainshed_service.store.trials import NewTrial
 
 _COPY_TRIES = 3
 
@@ -31,26 +30,38 @@ _COPY_TRIES = 3
 def submit(backend: Backend, posted: Parsed, key: str | None = None, dry_run: bool = False) -> Job:
     """Queue the job that `posted` describes, or give the one that has this Idempotency-Key."""
     values, lines = posted
-    idempotency = Idempotency(key, _fingerprint(values)) if key and not dry_run else None
+    idempotency = Idempotency.of(key, values) if key and not dry_run else None
     # First, since what made the earlier request valid, such as a checkpoint, may be gone by now.
     if idempotency and (earlier := backend.store.jobs.repeated(idempotency)):
         return earlier
     try:
-        config = validate(JobConfig, _inherit(backend.store, values))
-        _check(backend, config)
-        check_script_is_there(backend, config)
         if dry_run:
-            return backend.store.jobs.preview(_pinned(config, _start_of(backend.store, config)))
-        return _create(backend, config, idempotency)
+            return backend.store.jobs.preview(preview(backend, values))
+        return _create(backend, _checked(backend, values), idempotency)
     except ConfigError as error:
         raise error.with_lines(lines) from None
 
 
-def _fingerprint(values: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+def submit_trial(backend: Backend, values: dict[str, Any], trial: NewTrial) -> Job:
+    return _create(backend, _checked(backend, values), None, trial)
 
 
-def _inherit(store: Store, values: dict[str, Any]) -> dict[str, Any]:
+def preview(backend: Backend, values: dict[str, Any]) -> dict[str, Any]:
+    """The config that a job would be stored with. Raises `ConfigError`."""
+    config = _checked(backend, values)
+    return _pinned(config, _start_of(backend.store, config))
+
+
+def _checked(backend: Backend, values: dict[str, Any]) -> JobConfig:
+    if "sweep" in values:
+        raise ConfigError.at("sweep", "makes this a sweep's config; post it to /v1/sweeps")
+    config = validate(JobConfig, inherited(backend.store, values))
+    _check(backend, config)
+    check_script_is_there(backend, config)
+    return config
+
+
+def inherited(store: Store, values: dict[str, Any]) -> dict[str, Any]:
     """Fill a config that has `init_from` and no `model` from the job that it starts from."""
     if values.get("init_from") is None:
         return values
@@ -121,10 +132,15 @@ def _pinned(config: JobConfig, start: StoredCheckpoint | None) -> dict[str, Any]
     return values
 
 
-def _create(backend: Backend, config: JobConfig, idempotency: Idempotency | None) -> Job:
+def _create(
+    backend: Backend,
+    config: JobConfig,
+    idempotency: Idempotency | None,
+    trial: NewTrial | None = None,
+) -> Job:
     job_id = new_job_id()
     if config.init_from is None:
-        return backend.store.jobs.create(job_id, _pinned(config, None), idempotency)
+        return backend.store.jobs.create(job_id, _pinned(config, None), idempotency, trial=trial)
     weights_only = config.init_from.weights_only or config.operation != "training"
     # The job gets a copy of its own, so that the source may be deleted before it starts.
     for _ in range(_COPY_TRIES):
@@ -138,7 +154,9 @@ def _create(backend: Backend, config: JobConfig, idempotency: Idempotency | None
                 storage.copy(f"{start.folder}/{file.name}", f"{folder}/{file.name}")
             source = config.init_from.job
             scale = 1.0 if weights_only else store.jobs.scale_after(source, start.iteration)
-            return store.jobs.create(job_id, _pinned(config, start), idempotency, files, scale)
+            return store.jobs.create(
+                job_id, _pinned(config, start), idempotency, files, scale, trial
+            )
     raise Conflict(
         f"the files of job {config.init_from.job}'s checkpoint are gone; pause that job if it is "
         "running, or name another checkpoint"

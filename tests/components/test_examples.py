@@ -21,7 +21,8 @@ def read(name):
 
 @pytest.mark.parametrize("name", sorted(p.parent.name for p in EXAMPLES.glob("*/config.yaml")))
 def test_an_example_is_valid_and_listed(name):
-    assert JobConfig.model_validate(read(name)).name == name
+    job = {key: value for key, value in read(name).items() if key != "sweep"}
+    assert JobConfig.model_validate(job).name == name
     assert f"[{name}]({name})" in (EXAMPLES / "README.md").read_text(encoding="utf-8")
 
 

@@ -47,5 +47,6 @@ def test_a_config_that_is_shown_would_be_accepted(api, text):
         chosen = init_from.get("checkpoint")
         source.checkpoint(chosen if isinstance(chosen, int) else 0, best=True)
         init_from["job"] = source.id
-    response = api.http.post("/v1/jobs?dry_run=true", json=config)
+    kind = "sweeps" if "sweep" in config else "jobs"
+    response = api.http.post(f"/v1/{kind}?dry_run=true", json=config)
     assert response.status_code == 200, response.text

@@ -13,24 +13,32 @@ from trainshed_client.cli.options import (
     JobNames,
     Rank,
     connect,
+    find,
     find_job,
 )
+from trainshed_client.errors import Invalid
 
 commands = typer.Typer()
 
 _WATCHED_LINES = 20
+_States = Annotated[
+    list[str] | None, typer.Option("--state", metavar="STATE", help="Repeat it for several.")
+]
+_Limit = Annotated[int, typer.Option("--limit", "-n", metavar="N", min=1, help="How many.")]
 
 
 @commands.command()
 def jobs(
-    state: Annotated[
-        list[str] | None, typer.Option("--state", metavar="STATE", help="Repeat it for several.")
-    ] = None,
+    state: _States = None,
     label: Annotated[
         list[str] | None, typer.Option(metavar="KEY[=VALUE]", help="Repeat it to ask for all.")
     ] = None,
     search: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A part of the name, or the start of the id.")
+    ] = None,
+    sweep: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Only this sweep's trials; with `none`, no trials."),
     ] = None,
     sort: Annotated[
         str | None,
@@ -39,7 +47,7 @@ def jobs(
             help="created_at, name, run_seconds or result.METRIC. With -, the highest first.",
         ),
     ] = None,
-    limit: Annotated[int, typer.Option("--limit", "-n", metavar="N", min=1, help="How many.")] = 50,
+    limit: _Limit = 50,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, the newest first, with their models' scores. A * marks the best."""
@@ -53,7 +61,13 @@ def jobs(
         while True:
             left = min(limit - len(found), 1000)
             page = client.jobs(
-                state or (), label or (), search=search, sort=sort, after=after, limit=left
+                state or (),
+                label or (),
+                search=search,
+                sweep=sweep,
+                sort=sort,
+                after=after,
+                limit=left,
             )
             found += page.jobs
             best |= page.best
@@ -62,7 +76,7 @@ def jobs(
     if as_json:
         terminal.print_json({"jobs": found, "cursor": after, "total": page.total, "best": best})
     elif not found:
-        filtered = state or label or search
+        filtered = state or label or search or sweep
         terminal.note("No job matches." if filtered else "No jobs yet. Try `trainshed run CONFIG`.")
     else:
         views.print_jobs(found, best, sort)
@@ -71,18 +85,62 @@ def jobs(
 
 
 @commands.command()
+def sweeps(
+    state: _States = None,
+    limit: _Limit = 50,
+    as_json: AsJson = False,
+) -> None:
+    """List sweeps, the newest first."""
+    from trainshed_client.cli import leaderboard, terminal
+
+    with connect() as client:
+        page = client.sweeps.list(state or (), limit=limit)
+    if as_json:
+        terminal.print_json(page)
+    elif page.sweeps:
+        leaderboard.print_sweeps(page.sweeps)
+    else:
+        terminal.note("No sweep matches." if state else "No sweeps yet. Add `sweep` to a config.")
+
+
+@commands.command()
+def trials(
+    sweep: Annotated[str, typer.Argument(metavar="SWEEP", help="An id, its start, or a name.")],
+    state: _States = None,
+    limit: _Limit = 50,
+    as_json: AsJson = False,
+) -> None:
+    """List a sweep's trials, the best first."""
+    from trainshed_client.cli import leaderboard, terminal
+    from trainshed_core.schemas.sweeps import Sweep
+
+    with connect() as client:
+        if not isinstance(found := find(client, sweep), Sweep):
+            raise Invalid.of({"SWEEP": f"{found.id} is a job; `trainshed sweeps` lists the sweeps"})
+        ranked = client.sweeps.trials(found, state or (), sort="best", limit=limit)
+    if as_json:
+        terminal.print_json({"trials": ranked})
+    else:
+        terminal.print_table(*leaderboard.columns_of(found, ranked), wrap="")
+
+
+@commands.command()
 def show(
     job: JobName,
     config: Annotated[bool, typer.Option("--config", help="Print only its config.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a job's state, values, epochs, checkpoints and timeline."""
-    from trainshed_client.cli import terminal, views
+    """Show a job's state, values, epochs, checkpoints and timeline, or a sweep's leaderboard."""
+    from trainshed_client.cli import leaderboard, terminal, views
+    from trainshed_core.schemas.sweeps import Sweep
 
     with connect() as client:
-        found = find_job(client, job)
+        found = find(client, job)
         if config or as_json:
             terminal.print_json(found.config if config else found)
+            return
+        if isinstance(found, Sweep):
+            leaderboard.print_summary(terminal.console(), client, found, with_importance=True)
             return
         pages = [client.timeline(found)]
         while pages[-1].more:
@@ -98,11 +156,11 @@ def show(
 
 @commands.command()
 def watch(job: JobName, as_json: AsJson = False) -> None:
-    """Show a job's progress until it ends. Ctrl-C leaves it running."""
+    """Show a job's progress or a sweep's leaderboard until it ends. Ctrl-C leaves it running."""
     from trainshed_client.cli import running
 
     with running.session(as_json, lazy=True) as session:
-        session.finish(session.watch(find_job(session.client, job), tail=_WATCHED_LINES))
+        session.finish(session.watch(find(session.client, job), tail=_WATCHED_LINES))
 
 
 @commands.command()

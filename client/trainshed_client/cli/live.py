@@ -25,7 +25,7 @@ from trainshed_core.schemas.logs import LogLine
 
 PLOT_WIDTH = 100
 _PLOT_HEIGHT = 9
-_POLL_SECONDS = 0.2
+POLL_SECONDS = 0.2
 _PLOT_SECONDS = 1
 _LINE_SECONDS = 5
 
@@ -52,13 +52,37 @@ def upload_progress(console: Console) -> Iterator[OnProgress | None]:
         )
 
 
+class Outage:
+    """Wraps each poll, and swallows `Unreachable` for as long as the service may come back."""
+
+    def __init__(self, client: Client, embedded: EmbeddedService | None) -> None:
+        self._client, self._embedded = client, embedded
+        self._began: float | None = None
+
+    @property
+    def status(self) -> str:
+        return "" if self._began is None else "waiting for the service to come back"
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
+        if not isinstance(error, Unreachable):
+            self._began = None
+            return False
+        if self._embedded:
+            self._embedded.check()
+        self._began = self._began or time.monotonic()
+        return time.monotonic() - self._began <= self._client.outage_seconds
+
+
 class JobDisplay:
     """Shows one job until it ends. `embedded` is the hold on its service, if that is embedded."""
 
     def __init__(
         self, client: Client, job: Job, console: Console, embedded: EmbeddedService | None
     ) -> None:
-        self._client, self._job, self._console, self._embedded = client, job, console, embedded
+        self._client, self._job, self._console = client, job, console
         self._service_is_starting = bool(
             embedded and embedded.is_held and not embedded.runs_no_jobs
         )
@@ -66,7 +90,7 @@ class JobDisplay:
         self._plot: RenderableType = ""
         self._plotted_at = self._said_at = float("-inf")
         self._said = ""
-        self._outage_began: float | None = None
+        self._outage = Outage(client, embedded)
         self._spinner = Spinner("dots", style="cyan")
 
     def watch(self, tail: int | None = None) -> Job:
@@ -81,8 +105,8 @@ class JobDisplay:
                     live.update(self._display(), refresh=True)
                 else:
                     self._say()
-                if not has_more or self._outage_began:
-                    time.sleep(_POLL_SECONDS)
+                if not has_more or self._outage.status:
+                    time.sleep(POLL_SECONDS)
 
     def summarize(self) -> None:
         job, console = self._job, self._console
@@ -95,7 +119,7 @@ class JobDisplay:
 
     def _poll(self, tail: int | None) -> bool:
         """Whether output is still to be read. The job is read first, so none can follow its end."""
-        try:
+        with self._outage:
             self._job = self._client.job(self._job)
             page = self._client.logs(self._job, after=self._cursor, tail=tail, limit=MAX_PAGE)
             self._cursor = page.cursor
@@ -106,15 +130,8 @@ class JobDisplay:
                 self._console.out(log_text(page.lines, has_ranks(self._job)), end="")
             if self._console.is_interactive:
                 self._draw()
-        except Unreachable:
-            if self._embedded:
-                self._embedded.check()
-            self._outage_began = self._outage_began or time.monotonic()
-            if time.monotonic() - self._outage_began > self._client.outage_seconds:
-                raise
-            return True
-        self._outage_began = None
-        return page.more
+            return page.more
+        return True
 
     def _draw(self) -> None:
         job = self._job
@@ -134,8 +151,8 @@ class JobDisplay:
         self._plot = Group("", plot(curves, width, _PLOT_HEIGHT), "")
 
     def _status(self) -> str:
-        if self._outage_began:
-            return "waiting for the service to come back"
+        if self._outage.status:
+            return self._outage.status
         if self._service_is_starting:
             return "starting: the local service is coming up"
         return f"{self._job.state}{views.reason(self._job)}"

@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trainshed_client.errors import Invalid, NotFound
+from trainshed_client.errors import Invalid, NotFound, TrainshedError
 
 if TYPE_CHECKING:
     from trainshed_client.client import Client
+    from trainshed_client.sweeps import Sweeps
     from trainshed_core.schemas.jobs import Job
+    from trainshed_core.schemas.sweeps import Sweep
 
-_JOB_HELP = "A job's id, the start of one, or a name."
+_JOB_HELP = "A job's or a sweep's id, the start of one, or a name."
 _SHOWN_MATCHES = 5
 
 JobName = Annotated[str, typer.Argument(metavar="JOB", help=_JOB_HELP)]
@@ -53,19 +55,49 @@ def connect(needs_scheduler: bool = False) -> Iterator["Client"]:
         yield held.client
 
 
-def find_job(client: "Client", name: str, *, to_change: bool = False) -> "Job":
-    """Of several jobs with one name, the newest; but none is changed on such a guess."""
+def calls_for(client: "Client", found: "Job | Sweep") -> "Client | Sweeps":
+    """Whichever has the `cancel`, `pause`, `resume`, `wait` and `delete` that take its id."""
+    from trainshed_core.schemas.sweeps import Sweep
+
+    return client.sweeps if isinstance(found, Sweep) else client
+
+
+def find_job(client: "Client", name: str) -> "Job":
+    """A sweep stands for the job of its best trial."""
+    from trainshed_client.cli.terminal import note
+    from trainshed_core.schemas.sweeps import Sweep
+
+    found = find(client, name)
+    if not isinstance(found, Sweep):
+        return found
+    if not (found.best and found.best.job):
+        raise TrainshedError(f"sweep {found.id} is {found.state} and has no best trial yet")
+    note(f"Taking the sweep's best trial, job {found.best.job}.")
+    return client.job(found.best.job)
+
+
+def find(client: "Client", name: str, *, to_change: bool = False) -> "Job | Sweep":
+    """Of several with one name, the newest; but none is changed on such a guess."""
+
+    def fits(found: "Job | Sweep") -> bool:
+        return found.name == name or found.id.startswith(name)
+
     try:
         return client.job(name)
     except NotFound:
-        matches, after = [], None
+        named: list[Job | Sweep] = [
+            sweep for sweep in client.sweeps.list(search=name[:200]).sweeps if fits(sweep)
+        ]
+        # A sweep's name is part of each of its trials', which would all have to be read.
+        sweep, after = "none" if named else None, None
         while True:
-            page = client.jobs(search=name[:200], after=after, limit=1000)
-            matches += [job for job in page.jobs if job.name == name or job.id.startswith(name)]
-            if len(matches) > 1 or not (after := page.cursor):
+            page = client.jobs(search=name[:200], sweep=sweep, after=after, limit=1000)
+            named += filter(fits, page.jobs)
+            if len(named) > 1 or not (after := page.cursor):
                 break
-        if not matches:
+        if not named:
             raise
+    matches = sorted(named, key=lambda found: found.created_at, reverse=True)
     if len(matches) > 1 and not to_change and matches[0].name == name:
         from trainshed_client.cli.terminal import note
 

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, NoReturn
 import typer
 
 from trainshed_client.cli import exits, terminal, views
+from trainshed_client.cli.leaderboard import SweepDisplay
 from trainshed_client.cli.live import JobDisplay, upload_progress
+from trainshed_client.cli.options import calls_for
 from trainshed_client.cli.text import plain, size
 from trainshed_client.client import Client
 from trainshed_client.embedded import EmbeddedService, any_service
 from trainshed_client.errors import Conflict, Unreachable
 from trainshed_core.schemas.jobs import ENDED, Job, State
+from trainshed_core.schemas.sweeps import Sweep
 
 if TYPE_CHECKING:
     from trainshed_client.draft import Draft
@@ -31,26 +34,29 @@ class Session:
     as_json: bool
     embedded: EmbeddedService | None = None
 
-    def submit(self, draft: "Draft") -> Job:
+    def submit(self, draft: "Draft") -> Job | Sweep:
+        submit = self.client.sweeps.submit if draft.is_sweep else self.client.submit
         with upload_progress(terminal.console(stderr=True)) as on_progress:
-            return self.client.submit(draft, on_progress=on_progress)
+            return submit(draft, on_progress=on_progress)
 
-    def run(self, draft: "Draft") -> Job:
-        """Submit and watch. Ctrl-C or SIGTERM cancels the job."""
+    def run(self, draft: "Draft") -> Job | Sweep:
+        """Submit and watch. Ctrl-C or SIGTERM cancels the job or the sweep."""
         job = self.submit(draft)
         earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             terminal.note(f"Submitted {views.title(job)}. Ctrl-C cancels it.")
             return self.watch(job)
         except KeyboardInterrupt:
-            with suppress(Conflict):  # It has just ended.
-                self.client.cancel(job)
-            terminal.note(f"Interrupted: {views.title(job)} is {self.client.job(job).state}.")
+            try:
+                state = calls_for(self.client, job).cancel(job.id).state
+            except Conflict:  # It has just ended.
+                state = calls_for(self.client, job).wait(job.id).state
+            terminal.note(f"Interrupted: {views.title(job)} is {state}.")
             raise typer.Exit(exits.INTERRUPTED) from None
         finally:
             signal.signal(signal.SIGTERM, earlier)
 
-    def check_can_end(self, job: Job) -> None:
+    def check_can_end(self, job: Job | Sweep) -> None:
         """Raise rather than wait for a job that nothing will run."""
         if self.embedded and self.embedded.runs_no_jobs and job.state not in ENDED:
             raise Unreachable(
@@ -58,16 +64,19 @@ class Session:
                 "Start one with `trainshed serve`"
             )
 
-    def watch(self, job: Job, tail: int | None = None) -> Job:
+    def watch(self, job: Job | Sweep, tail: int | None = None) -> Job | Sweep:
         self.check_can_end(job)
-        display = JobDisplay(self.client, job, terminal.console(stderr=self.as_json), self.embedded)
+        console = terminal.console(stderr=self.as_json)
+        if isinstance(job, Sweep):
+            return SweepDisplay(self.client, job, console, self.embedded).watch()
+        display = JobDisplay(self.client, job, console, self.embedded)
         job = display.watch(tail)
         display.summarize()
         if job.error:
             terminal.console(stderr=True).print(views.failure(job.error), soft_wrap=True)
         return job
 
-    def finish(self, job: Job, files: Sequence[Path] = ()) -> NoReturn:
+    def finish(self, job: Job | Sweep, files: Sequence[Path] = ()) -> NoReturn:
         say_saved(files, stderr=self.as_json)
         if self.as_json:
             terminal.print_json(job)

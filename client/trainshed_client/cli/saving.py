@@ -11,10 +11,24 @@ from trainshed_client.errors import Invalid, NotFound
 from trainshed_core.at import Operation
 from trainshed_core.schemas.history import MAX_POINTS
 from trainshed_core.schemas.jobs import Job
+from trainshed_core.schemas.sweeps import Sweep
 
 MODEL, HISTORY, EPOCHS, JOB = "model.safetensors", "history.csv", "epochs.json", "job.json"
+SWEEP = "sweep.json"
 ARTIFACTS, CHECKPOINT = "artifacts", "checkpoint"
 PREDICTION_SUFFIXES = (".csv", ".npy")
+
+
+def save(client: Client, done: Job | Sweep, folder: Path) -> list[Path]:
+    """A job; or a sweep's best job, with the sweep and all its trials beside it."""
+    if isinstance(done, Job):
+        return save_job(client, done, folder)
+    best = done.best and done.best.job
+    files = save_job(client, client.job(best), folder) if best else []
+    folder.mkdir(parents=True, exist_ok=True)
+    record = {"sweep": done, "trials": client.sweeps.trials(done, sort="best")}
+    (folder / SWEEP).write_bytes(to_json(record, indent=2))
+    return [*files, folder / SWEEP]
 
 
 def save_job(client: Client, job: Job, folder: Path, checkpoint: str | None = None) -> list[Path]:
@@ -60,7 +74,7 @@ def _saved_files(client: Client, folder: Path) -> set[Path]:
     """Of the artifacts' folder only those that the service names: the user may have added some."""
     if (job_id := saved_job(folder)) is None:
         return set()
-    files = {folder / name for name in (HISTORY, EPOCHS)}
+    files = {folder / name for name in (HISTORY, EPOCHS, SWEEP)}
     with suppress(NotFound):
         named = {local_path(folder / ARTIFACTS, item.name) for item in client.artifacts(job_id)}
         files |= named.intersection((folder / ARTIFACTS).rglob("*"))

@@ -77,7 +77,7 @@ def run(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Submit a job and watch it to its end. Ctrl-C cancels it.
+    """Submit a job or a sweep and watch it to its end. Ctrl-C cancels it.
 
     It exits with 0 only if the job succeeds. With no service configured or running, it starts one
     for the length of the job.
@@ -85,6 +85,8 @@ def run(
     from trainshed_client.cli import running, saving, terminal
 
     draft = _draft(file, arguments, devices, code, metrics, sets)
+    if local and draft.is_sweep:
+        raise Invalid.of({"--local": "it runs one job; add --set sweep=null to run this one once"})
     if local:
         from trainshed_client.cli.local import run_here
 
@@ -97,7 +99,7 @@ def run(
         if output and job.state != "succeeded" and (earlier := saving.saved_job(output)):
             terminal.note(f"{output} keeps the results of job {earlier}.")
             output = None
-        session.finish(job, saving.save_job(session.client, job, output) if output else [])
+        session.finish(job, saving.save(session.client, job, output) if output else [])
 
 
 @commands.command()
@@ -113,7 +115,7 @@ def submit(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Queue a job and print its id."""
+    """Queue a job or a sweep and print its id."""
     from trainshed_client.cli import terminal
 
     draft = _draft(file, arguments, devices, code, metrics, sets)
@@ -121,7 +123,7 @@ def submit(
         if not dry_run:
             _queue(client, draft, as_json)
             return
-        job = client.submit(draft, dry_run=True)
+        job = (client.sweeps if draft.is_sweep else client).submit(draft, dry_run=True)
     if as_json:
         terminal.print_json(job)
     else:
@@ -179,7 +181,8 @@ def predict(
     with running.session(as_json) as session:
         source = find_job(session.client, job)
         done = session.run(derive(source, "inference", checkpoint, sets, file=file))
-        session.finish(done, saving.save_predictions(session.client, done, output))
+        predicted = session.client.job(done.id)
+        session.finish(done, saving.save_predictions(session.client, predicted, output))
 
 
 @commands.command()

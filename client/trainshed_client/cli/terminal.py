@@ -11,10 +11,11 @@ from rich.text import Text
 
 from trainshed_client.cli.text import plain
 from trainshed_core.schemas.jobs import State
+from trainshed_core.schemas.sweeps import TrialState
 
 _UNWRAPPED = 10_000
 _STYLED_ROWS = 200
-_STATE_STYLES = {
+_STATE_STYLES: dict[str, str] = {
     State.QUEUED: "yellow",
     State.STARTING: "cyan",
     State.RUNNING: "cyan",
@@ -22,6 +23,7 @@ _STATE_STYLES = {
     State.SUCCEEDED: "green",
     State.FAILED: "red",
     State.CANCELLED: "dim",
+    TrialState.PRUNED: "magenta",
 }
 
 
@@ -45,7 +47,7 @@ def text(value: object, style: str = "") -> Text:
     return value if isinstance(value, Text) else Text(plain(value), style)
 
 
-def state_text(state: State) -> Text:
+def state_text(state: State | TrialState) -> Text:
     return Text(state, _STATE_STYLES[state])
 
 

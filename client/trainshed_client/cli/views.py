@@ -19,6 +19,7 @@ from trainshed_core.schemas.jobs import (
     Job,
     TimelineEntry,
 )
+from trainshed_core.schemas.sweeps import Sweep
 
 SHOWN_ROWS = 10
 """How many rows each of a job's tables shows."""
@@ -32,21 +33,21 @@ def operation_name(operation: Operation) -> str:
     return operation.removeprefix("training_")
 
 
-def title(job: Job) -> str:
+def title(job: Job | Sweep) -> str:
     return f"{job.name} ({job.id})" if job.name else job.id
 
 
-def state_line(job: Job) -> Text:
+def state_line(job: Job | Sweep) -> Text:
     line = Text.assemble(text(title(job), "bold"), " ", state_text(job.state))
     line.append_text(text(reason(job)))
-    if job.started_at and job.ended_at:
+    if isinstance(job, Job) and job.started_at and job.ended_at:
         line.append(f" ({duration(job.run_seconds)})", "dim")
     return line
 
 
-def reason(job: Job) -> str:
+def reason(job: Job | Sweep) -> str:
     """What follows the job's state in a sentence. A failure's message is shown apart."""
-    if job.error or not job.reason:
+    if (isinstance(job, Job) and job.error) or not job.reason:
         return ""
     rest = job.reason.removeprefix(job.state)
     return rest if rest != job.reason else f": {job.reason}"
@@ -141,6 +142,7 @@ def job_facts(job: Job) -> RenderableType:
     return facts(
         [
             ("labels", "  ".join(f"{key}={value}" for key, value in job.labels.items())),
+            ("sweep", job.sweep),
             ("submitted", _clock(job.created_at)),
             ("progress", progress(job)),
             ("ran for", job.run_seconds and duration(job.run_seconds)),

@@ -138,22 +138,27 @@ def _check_followed_metrics(config: JobConfig) -> None:
     if config.checkpoints.best:
         followed["checkpoints.best.metric"] = config.checkpoints.best.metric
 
+    for field, metric in followed.items():
+        check_validated(config, field, metric)
+
+
+def check_validated(config: JobConfig, field: str, metric: str) -> None:
+    """Raises `ConfigError` at `field` where the config shows that no validation logs `metric`."""
     data = config.data
     validates = data and (isinstance(data, Python) or data.validation or data.validation_fraction)
     known = _validation_series(config)
-    for field, metric in followed.items():
-        if not validates:
-            raise ConfigError.at(
-                field,
-                f'is "{metric}" in validation, which a job without validation data '
-                "never logs; give `data.validation` or `data.validation_fraction`",
-            )
-        if known is not None and metric not in known:
-            raise ConfigError.at(
-                field,
-                f'is "{metric}", which the job never logs: its validations give '
-                f"{', '.join(known)}{did_you_mean(metric, known) or '; add it to `evaluators`'}",
-            )
+    if not validates:
+        raise ConfigError.at(
+            field,
+            f'is "{metric}" in validation, which a job without validation data '
+            "never logs; give `data.validation` or `data.validation_fraction`",
+        )
+    if known is not None and metric not in known:
+        raise ConfigError.at(
+            field,
+            f'is "{metric}", which the job never logs: its validations give '
+            f"{', '.join(known)}{did_you_mean(metric, known) or '; add it to `evaluators`'}",
+        )
 
 
 def _validation_series(config: JobConfig) -> list[str] | None:

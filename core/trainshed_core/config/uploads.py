@@ -86,6 +86,9 @@ def find_uploads(config: dict[str, Any]) -> dict[str, str]:
 
 
 def _place_of(path: Path, value: str) -> Place:
+    match path:
+        case ("sweep", "parameters", str(key), "values", int(), *inner):
+            path = (*key.split("."), *inner)  # Where a trial has the value.
     if path in _FILE_KEYS:
         return "file"
     if path[:-1] == ("environment", "pip") and _PACKAGE_FILE.fullmatch(value):

@@ -1,9 +1,14 @@
 """Curves and summaries of a job's events."""
 
+import math
+from datetime import datetime
+from typing import Any
+
 from pydantic import Field
 
 from trainshed_core.at import Operation
 from trainshed_core.schemas.base import Schema, Time, Value
+from trainshed_core.schemas.tabular import Tabular
 
 MAX_POINTS = 100_000
 """The most points in one curve."""
@@ -20,7 +25,7 @@ class HistoryRow(Schema):
     nonfinite: int
 
 
-class History(Schema):
+class History(Schema, Tabular):
     """A curve, as parallel arrays with one entry for each point."""
 
     name: str
@@ -39,6 +44,14 @@ class History(Schema):
     max: list[float | None]
     nonfinite: list[int]
     """At how many of the point's iterations the curve is NaN or infinite."""
+
+    def columns(self) -> dict[str, list[Any]]:
+        """The fields of a `HistoryRow`, with times as `datetime`s and NaN for a missing number."""
+        columns = {
+            field: [math.nan if value is None else value for value in getattr(self, field)]
+            for field in HistoryRow.model_fields
+        }
+        return columns | {"time": [*map(datetime.fromisoformat, self.time)]}
 
     def rows(self) -> list[dict[str, int | float | str | None]]:
         """The points, each with the fields of a `HistoryRow`."""

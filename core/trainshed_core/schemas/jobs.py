@@ -41,6 +41,8 @@ class Job(Schema):
     id: str
     name: str
     labels: dict[str, str]
+    sweep: str | None
+    """The id of the sweep that it is a trial of."""
     state: State
     reason: str
     """Why the job is in that state."""

@@ -28,6 +28,11 @@ CONFIGS: dict[str, Any] = {
     "fork": {"init_from": {"job": _JOB_ID, "checkpoint": "best"}, "epochs": 6},
     "predict": {"operation": "inference", "init_from": {"job": _JOB_ID}, "data": {"predict": _REF}},
 }
+_RATE = "optimizer.learning_rate"
+_SEARCH = {"metric": "accuracy", "trials": 40, "prune": "asha"}
+_RATES = {"parameters": {_RATE: {"min": 0.0001, "max": 0.1, "log": True}}}
+SWEEPS: dict[str, Any] = {"the learning rate": _TRAINING | {"sweep": _SEARCH | _RATES}}
+SWEEP_CHANGES: dict[str, Any] = {"more trials, two at once": {"trials": 80, "parallel": 2}}
 CHANGES: dict[str, Any] = {
     "halve the learning rate": {"learning_rate_scale": 0.5},
     "rename": {"name": "baseline", "labels": {"team": "vision"}},
@@ -38,6 +43,7 @@ _JOB = {
     "id": _JOB_ID,
     "name": "fashion-mlp",
     "labels": {},
+    "sweep": None,
     "state": "running",
     "reason": "running on 2 cpu devices",
     "error": None,
@@ -59,6 +65,34 @@ _JOB = {
     "config": _TRAINING,
 }
 _ONLY_PAGE = {"total": 1, "offset": 0, "cursor": None, "previous": None}
+_TRIAL = {
+    "number": 0,
+    "job": _JOB_ID,
+    "state": "succeeded",
+    "reason": "completed 1,407 iterations",
+    "parameters": {_RATE: 0.002},
+    "value": 0.87,
+    "has_model": True,
+    "iterations": 1407,
+    "run_seconds": 4.2,
+}
+_SWEEP = {
+    "id": "s7d04be1c952",
+    "name": "fashion-mlp",
+    "labels": {},
+    "state": "running",
+    "reason": "running trials",
+    "metric": "accuracy",
+    "operation": "training_validation",
+    "mode": "max",
+    "trials": 40,
+    "parallel": None,
+    "counts": {"running": 2, "succeeded": 1, "pruned": 3},
+    "best": _TRIAL,
+    "created_at": _TIME,
+    "ended_at": None,
+    "config": SWEEPS["the learning rate"],
+}
 _HISTORY = {
     "name": "loss",
     "operation": "training",
@@ -99,6 +133,7 @@ ANSWERS: dict[str, Any] = {
     "Histories": {"histories": {_JOB_ID: _HISTORY}},
     "History": _HISTORY,
     "Identity": {"access": "write"},
+    "Importance": {"importance": {_RATE: 0.8, "model.hidden": 0.2}, "trials": 40},
     "Job": _JOB,
     "JobPage": {"jobs": [_JOB], "best": {"accuracy": _JOB_ID}} | _ONLY_PAGE,
     "LogPage": {"lines": [_LINE], "cursor": "l1.1", "more": False, "dropped": 0},
@@ -110,8 +145,11 @@ ANSWERS: dict[str, Any] = {
         "errors": [{"field": "optimizer.learning_rat", "message": _MISTAKE, "line": 7}],
     },
     "SeriesList": {"series": [_SERIES | {"first_iteration": 0, "last_iteration": 12}]},
+    "Sweep": _SWEEP,
+    "SweepPage": {"sweeps": [_SWEEP]} | _ONLY_PAGE,
     "Ticket": {"url": f"/v1/jobs/{_JOB_ID}/model?checkpoint=best&ticket=Zk3vQ8"},
     "Timeline": {"timeline": [_ENTRY | {"reason": "submitted"}], "cursor": "1", "more": False},
+    "TrialPage": {"trials": [_TRIAL]} | _ONLY_PAGE,
     "Upload": {"ref": _REF, "size": 47040016},
 }
 """By the name of the schema."""

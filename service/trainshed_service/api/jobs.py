@@ -35,6 +35,22 @@ MAX_JOBS = 1000
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 Limit = Annotated[int, Query(ge=1, le=MAX_JOBS, description="The most entries in the page.")]
+DryRun = Annotated[bool, Query(description="Only check it, and answer 200 with what it would be.")]
+IdempotencyKey = Annotated[
+    str | None,
+    Header(
+        alias="Idempotency-Key",
+        max_length=255,
+        description="A request that repeats the key gets what the first one made.",
+    ),
+]
+SeveralValues = BeforeValidator(lambda values: [part for v in values for part in v.split(",")])
+States = Annotated[
+    list[State] | None, SeveralValues, Query(description="Those in any of these states.")
+]
+Search = Annotated[
+    str | None, Query(max_length=200, description="Part of a name, or the start of an id.")
+]
 
 
 class JobChange(Section):
@@ -55,17 +71,8 @@ async def submit_job(
         Parsed, Depends(UncheckedDocument(JobConfig, examples.CONFIGS, schema=posted_schema))
     ],
     response: Response,
-    dry_run: Annotated[
-        bool, Query(description="Only check it, and answer 200 with the job that it would be.")
-    ] = False,
-    key: Annotated[
-        str | None,
-        Header(
-            alias="Idempotency-Key",
-            max_length=255,
-            description="A request that repeats the key gets the first one's job.",
-        ),
-    ] = None,
+    dry_run: DryRun = False,
+    key: IdempotencyKey = None,
 ) -> Job:
     """Queue a job from a config in JSON or YAML."""
     job = await to_thread.run_sync(submission.submit, api.backend, config, key, dry_run)
@@ -78,24 +85,18 @@ async def submit_job(
     return job
 
 
-def _split_commas(values: list[str]) -> list[str]:
-    return [part for value in values for part in value.split(",")]
-
-
 @router.get("", responses=also(304))
 async def list_jobs(
     api: ForViewers,
-    state: Annotated[
-        list[State] | None,
-        BeforeValidator(_split_commas),
-        Query(description="Jobs in any of these states."),
-    ] = None,
+    state: States = None,
     label: Annotated[
         list[str] | None,
         Query(max_length=20, description="Jobs with all of these: `key=value`, or just `key`."),
     ] = None,
-    search: Annotated[
-        str | None, Query(max_length=200, description="Part of a name, or the start of an id.")
+    search: Search = None,
+    sweep: Annotated[
+        str | None,
+        Query(max_length=64, description="A sweep's id, for its trials; `none` for no trials."),
     ] = None,
     sort: Annotated[
         str,
@@ -113,7 +114,7 @@ async def list_jobs(
     """Jobs, by default the newest first."""
     query = partial(
         api.store.jobs.page,
-        JobFilter(set(state or ()), label or (), search),
+        JobFilter(set(state or ()), label or (), search, sweep),
         sort=sort,
         after=after or cursor,
         before=before,
@@ -164,26 +165,22 @@ async def _change(api: Api, action: Callable[[str], Job], job_id: str) -> Job:
     return job
 
 
-_DELETED_LATER = "The job is deleted. Its data could not be removed yet, and will go later."
+_DELETED_LATER = "It is deleted. Its data could not be removed yet, and will go later."
+DELETE_RESPONSES = also(409) | {
+    202: {"description": _DELETED_LATER, "content": {"text/plain": {"schema": {"type": "string"}}}}
+}
 
 
-@router.delete(
-    "/{job_id}",
-    status_code=204,
-    response_class=Response,
-    responses=also(409)
-    | {
-        202: {
-            "description": _DELETED_LATER,
-            "content": {"text/plain": {"schema": {"type": "string"}}},
-        }
-    },
-)
+@router.delete("/{job_id}", status_code=204, response_class=Response, responses=DELETE_RESPONSES)
 async def delete_job(api: ForMembers, job_id: JobId) -> Response:
     """Remove a job that has ended, with all its data."""
     gone = await to_thread.run_sync(housekeeping.delete_job, api.store, api.backend.storage, job_id)
     api.changed(job_id)
-    return Response(status_code=204) if gone else PlainTextResponse(_DELETED_LATER, 202)
+    return deleted(gone)
+
+
+def deleted(data_is_gone: bool) -> Response:
+    return Response(status_code=204) if data_is_gone else PlainTextResponse(_DELETED_LATER, 202)
 
 
 @router.get("/{job_id}/timeline", responses=also(304))

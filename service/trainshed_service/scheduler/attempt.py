@@ -9,7 +9,7 @@ from dataclasses import replace
 from ray.exceptions import RayActorError
 
 from trainshed_core.events import LogBatch
-from trainshed_core.protocol import Command, Failed, Finished, Outcome, Suspend
+from trainshed_core.protocol import Command, Failed, Finished, Outcome, Stop, Suspend
 from trainshed_core.schemas.jobs import Failure, State
 from trainshed_service import layout
 from trainshed_service.errors import DiskFull, NotFound, Superseded
@@ -92,6 +92,14 @@ class Attempt:
                 self._watchdog.suspending = True
             else:
                 self._work.cancel()
+
+    def stop(self, reason: str) -> None:
+        """Have it finish early, once it trains. A script can only be suspended."""
+        if self.claim.config.get("script"):
+            self.suspend(reason)
+        elif self.leaving is None and self.training:
+            self.leaving = reason
+            self.command(Stop(reason))
 
     def abort(self, reason: str) -> None:
         """End it at once."""

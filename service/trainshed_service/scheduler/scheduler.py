@@ -138,6 +138,8 @@ class Scheduler:
         elif job.pausing:
             # The reason shows only if the pause is called off before the checkpoint is stored.
             attempt.suspend("resumed before it had paused")
+        elif job.stop_reason:
+            attempt.stop(job.stop_reason)
         elif draining := [machine.hostname for machine in machines if machine and machine.draining]:
             attempt.suspend(f"{draining[0]} is shutting down")
         elif job.learning_rate_scale != attempt.sent_scale and attempt.training:

@@ -33,6 +33,7 @@ class OpenJob(NamedTuple):
     attempt: int
     priority: int
     pausing: bool
+    stop_reason: str | None
     not_before: int
     learning_rate_scale: float
     device_kind: DeviceKind | None
@@ -164,7 +165,9 @@ class AttemptStore:
                     at=failure.at,
                     failure=failure,
                 )
-            if ending.state == State.QUEUED and row.pausing:
+            if ending.state == State.QUEUED and row.stop_reason and row.config.get("script"):
+                ending = Ending(State.SUCCEEDED, row.stop_reason)  # It stops by suspending.
+            elif ending.state == State.QUEUED and row.pausing:
                 ending = Ending(State.PAUSED, "paused by request")
             move(connection, row, ending.state, ending.reason, **values)
         return ending

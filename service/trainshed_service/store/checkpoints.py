@@ -72,7 +72,8 @@ class CheckpointStore:
             job = job_row(connection, job_id)
             kept = _kept(connection, job.key)
         if not kept:
-            raise NotFound(f"job {job_id} is {job.state} and has no checkpoint")
+            why = "; a sweep keeps only those of its best trials" if job.sweep else ""
+            raise NotFound(f"job {job_id} is {job.state} and has no checkpoint{why}")
         best = next((checkpoint for checkpoint in kept if checkpoint.best), None)
         by_name: dict[Choice, StoredCheckpoint | None] = {
             None: model_among(kept, job.config),
@@ -130,6 +131,11 @@ class CheckpointStore:
             reason = f"the checkpoint of iteration {damaged.iteration} is damaged: {why}"
             record(connection, key, attempt, "failure", reason, at=damaged.at)
             refresh_result(connection, key)
+
+
+def drop_checkpoints(connection: Connection, key: int) -> None:
+    """Put all of an ended job's checkpoints in the trash. Its result stays."""
+    _drop(connection, checkpoints.c.job == key)
 
 
 def _kept(connection: Connection, key: int) -> list[StoredCheckpoint]:

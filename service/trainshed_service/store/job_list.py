@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, Text, exists, func, select
+from sqlalchemy import ColumnElement, Connection, Select, Table, Text, exists, func, select
 
 from trainshed_core.config.validation import unknown
 from trainshed_core.results import Mode, mode_of
@@ -39,17 +39,26 @@ class JobFilter:
     labels: Collection[str] = ()
     """All of these, each `key=value` or `key`."""
     search: str | None = None
-    """A part of the name, or the start of the id."""
+    sweep: str | None = None
+    """The id of the sweep whose trials they are, or `none`."""
 
     def conditions(self) -> list[ColumnElement[bool]]:
         conditions = [_has_label(storable(label)) for label in self.labels]
         if self.states:
             conditions.append(jobs.c.state.in_(self.states))
         if self.search:
-            search = fold(storable(self.search))
-            in_name = jobs.c.folded_name.contains(search, autoescape=True)
-            conditions.append(in_name | jobs.c.id.startswith(search, autoescape=True))
+            conditions.append(is_found(jobs, self.search))
+        if self.sweep:
+            sweep_id = None if self.sweep == "none" else storable(self.sweep)
+            conditions.append(jobs.c.sweep == sweep_id)
         return conditions
+
+
+def is_found(table: Table, search: str) -> ColumnElement[bool]:
+    """Whether `search` is a part of a row's name, or the start of its id."""
+    search = fold(storable(search))
+    in_name = table.c.folded_name.contains(search, autoescape=True)
+    return in_name | table.c.id.startswith(search, autoescape=True)
 
 
 def _has_label(label: str) -> ColumnElement[bool]:

@@ -1,5 +1,7 @@
 """Jobs as their users see and steer them."""
 
+import hashlib
+import json
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,6 +24,7 @@ from trainshed_service.store.paging import read_page
 from trainshed_service.store.states import change, move
 from trainshed_service.store.tables.jobs import checkpoints, job_labels, jobs, scale_changes
 from trainshed_service.store.timeline import record
+from trainshed_service.store.trials import NewTrial, add_trial, reopen_trial
 from trainshed_service.store.uploads import use_uploads
 
 WAITING = "waiting for devices"
@@ -38,6 +41,16 @@ class Idempotency:
     request_hash: str
     """Tells a repeated request from another one that uses the key again."""
 
+    @staticmethod
+    def of(key: str, config: dict[str, Any]) -> "Idempotency":
+        return Idempotency(
+            key, hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
+        )
+
+    def expect_repeat(self, holder: str, its_hash: str) -> None:
+        if its_hash != self.request_hash:
+            raise Invalid({"Idempotency-Key": f"{holder} has this key and another config"})
+
 
 class JobStore:
     def __init__(self, database: Database) -> None:
@@ -50,9 +63,10 @@ class JobStore:
         idempotency: Idempotency | None = None,
         init_files: Sequence[FileInfo] = (),
         learning_rate_scale: float = 1.0,
+        trial: NewTrial | None = None,
     ) -> Job:
         """Queue a job. If the key is taken, give the job that has it, whose id is another."""
-        values = _new_row(job_id, config)
+        values = _new_row(job_id, config) | {"sweep": trial and trial.sweep_id}
         if idempotency:
             values |= {"idempotency_key": idempotency.key, "request_hash": idempotency.request_hash}
         statement = (
@@ -67,7 +81,8 @@ class JobStore:
                 earlier = _repeated(connection, idempotency)
                 assert earlier is not None
                 return earlier
-            use_uploads(connection, row.key, config)
+            sweep_key = add_trial(connection, trial, job=row.key) if trial else None
+            use_uploads(connection, row.key, config, sweep_key)
             _put_labels(connection, row.key, config["labels"])
             put_files(connection, row.key, "init", init_files)
             record(connection, row.key, 0, "state", "submitted", state=State.QUEUED)
@@ -135,31 +150,13 @@ class JobStore:
         return self.get(job_id)
 
     def pause(self, job_id: str) -> Job:
-        """A running job goes on until it has its checkpoint; any other pauses at once."""
         with self._holding(job_id) as (connection, row):
-            if row.state == State.RUNNING and not row.pausable:
-                raise Conflict(
-                    f"job {job_id} is a script that has not called trainshed.checkpoint_due() yet, "
-                    "so a pause would lose its work; wait until it has, or cancel it"
-                )
-            if row.state == State.RUNNING:
-                change(connection, row.key, pausing=True, reason="taking a checkpoint to pause")
-            else:
-                move(connection, row, State.PAUSED, "paused by request")
+            pause_job(connection, row)
         return self.get(job_id)
 
     def resume(self, job_id: str) -> Job:
         with self._holding(job_id) as (connection, row):
-            if row.pausing:
-                change(connection, row.key, pausing=False, reason="resumed before it had paused")
-            elif row.state not in (State.PAUSED, State.FAILED):
-                fork = ". To train on from its checkpoint, fork it" if row.state in ENDED else ""
-                raise Conflict(
-                    f"job {job_id} is {row.state}; only a paused or failed job resumes{fork}"
-                )
-            else:
-                fresh = {"restarts": 0, "error": None} if row.state == State.FAILED else {}
-                move(connection, row, State.QUEUED, "resumed by request", not_before=0, **fresh)
+            resume_job(connection, row)
         return self.get(job_id)
 
     def update(
@@ -192,13 +189,42 @@ class JobStore:
         with self._holding(job_id) as (connection, row):
             if row.state not in ENDED:
                 raise Conflict(f"job {job_id} is {row.state}; cancel it before you delete it")
-            connection.execute(delete(jobs).where(jobs.c.key == row.key))
-            discard(connection, [layout.job(job_id)])
+            delete_jobs(connection, [row])
 
     @contextmanager
     def _holding(self, job_id: str) -> Iterator[tuple[Connection, JobRow]]:
         with self._database.write() as connection:
             yield connection, job_row(connection, job_id, hold=True)
+
+
+def pause_job(connection: Connection, row: JobRow) -> None:
+    """A running job goes on until it has its checkpoint; any other pauses at once."""
+    if row.state == State.RUNNING and not row.pausable:
+        raise Conflict(
+            f"job {row.id} is a script that has not called trainshed.checkpoint_due() yet, "
+            "so a pause would lose its work; wait until it has, or cancel it"
+        )
+    if row.state == State.RUNNING:
+        change(connection, row.key, pausing=True, reason="taking a checkpoint to pause")
+    else:
+        move(connection, row, State.PAUSED, "paused by request")
+
+
+def resume_job(connection: Connection, row: JobRow) -> None:
+    if row.pausing:
+        change(connection, row.key, pausing=False, reason="resumed before it had paused")
+    elif row.state not in (State.PAUSED, State.FAILED):
+        fork = ". To train on from its checkpoint, fork it" if row.state in ENDED else ""
+        raise Conflict(f"job {row.id} is {row.state}; only a paused or failed job resumes{fork}")
+    else:
+        fresh = {"restarts": 0, "error": None} if row.state == State.FAILED else {}
+        move(connection, row, State.QUEUED, "resumed by request", not_before=0, **fresh)
+        reopen_trial(connection, row.key)
+
+
+def delete_jobs(connection: Connection, rows: Sequence[JobRow]) -> None:
+    connection.execute(delete(jobs).where(jobs.c.key.in_([row.key for row in rows])))
+    discard(connection, [layout.job(row.id) for row in rows])
 
 
 def _new_row(job_id: str, config: dict[str, Any]) -> dict[str, Any]:
@@ -227,8 +253,7 @@ def _repeated(connection: Connection, idempotency: Idempotency) -> Job | None:
     row = connection.execute(select(jobs).where(jobs.c.idempotency_key == idempotency.key)).first()
     if row is None:
         return None
-    if row.request_hash != idempotency.request_hash:
-        raise Invalid({"Idempotency-Key": f"job {row.id} has this key and another config"})
+    idempotency.expect_repeat(f"job {row.id}", row.request_hash)
     return _jobs(connection, [row])[0]
 
 

@@ -11,7 +11,9 @@ from trainshed_service.store.leftovers import LeftoverStore
 from trainshed_service.store.logs import LogStore
 from trainshed_service.store.media import MediaStore
 from trainshed_service.store.run_time import RunTimeStore
+from trainshed_service.store.sweeps import SweepStore
 from trainshed_service.store.timeline import TimelineStore
+from trainshed_service.store.trials import TrialStore
 from trainshed_service.store.uploads import UploadStore
 
 
@@ -23,6 +25,8 @@ class Store:
         self.jobs = JobStore(database)
         self.attempts = AttemptStore(database)
         self.run_time = RunTimeStore(database)
+        self.sweeps = SweepStore(database)
+        self.trials = TrialStore(database)
         self.timeline = TimelineStore(database)
         self.checkpoints = CheckpointStore(database)
         self.uploads = UploadStore(database)

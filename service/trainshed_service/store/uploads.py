@@ -13,6 +13,7 @@ from trainshed_service.store.database import Database
 from trainshed_service.store.leftovers import note_paths
 from trainshed_service.store.ownership import job_key
 from trainshed_service.store.tables.jobs import job_uploads, jobs, uploads
+from trainshed_service.store.tables.sweeps import sweep_uploads
 
 MAX_NAMES = 20
 
@@ -26,26 +27,39 @@ class StoredUpload:
 
 
 def use_uploads(
-    connection: Connection, key: int, config: dict[str, Any], like_job: str | None = None
+    connection: Connection, key: int, config: dict[str, Any], sweep_key: int | None = None
 ) -> None:
     """Keep the uploads that `config` names for as long as the job is there, and pin their names.
 
-    A name decides how a file is read or imported. So where the job `like_job`, by default the one
-    in `init_from`, has the same upload, its names come first.
+    A trial takes the names that its sweep has pinned.
+    """
+    names = _names_for(connection, config)
+    if names and sweep_key is not None:
+        pinned = select(sweep_uploads).where(sweep_uploads.c.sweep == sweep_key)
+        names |= {r.sha256: r.names for r in connection.execute(pinned) if r.sha256 in names}
+    if rows := [{"job": key, "sha256": sha256, "names": its} for sha256, its in names.items()]:
+        connection.execute(insert(job_uploads), rows)
+
+
+def keep_for_sweep(connection: Connection, key: int, config: dict[str, Any]) -> None:
+    """Keep a sweep's uploads for the trials to come, and pin their names."""
+    names = _names_for(connection, config)
+    if rows := [{"sweep": key, "sha256": sha256, "names": its} for sha256, its in names.items()]:
+        connection.execute(insert(sweep_uploads), rows)
+
+
+def _names_for(connection: Connection, config: dict[str, Any]) -> dict[str, list[str]]:
+    """The names of each upload in `config`, whose rows it holds.
+
+    A name decides how a file is read or imported. So where the job in `init_from` has the same
+    upload, its names come first.
     """
     named = _named_in(connection, config, hold=True)
-    if not named:
-        return
-    like_job = like_job or (config.get("init_from") or {}).get("job")
-    theirs = (
-        select(job_uploads.c.sha256, job_uploads.c.names).join(jobs).where(jobs.c.id == like_job)
-    )
-    earlier = {row.sha256: row.names for row in connection.execute(theirs)} if like_job else {}
-    rows = [
-        {"job": key, "sha256": u.sha256, "names": _merged(earlier.get(u.sha256, []), u.names)}
-        for u in named
-    ]
-    connection.execute(insert(job_uploads), rows)
+    earlier = {}
+    if named and (source := (config.get("init_from") or {}).get("job")):
+        theirs = select(job_uploads).join(jobs).where(jobs.c.id == source)
+        earlier = {row.sha256: row.names for row in connection.execute(theirs)}
+    return {each.sha256: _merged(earlier.get(each.sha256, []), each.names) for each in named}
 
 
 class UploadStore:
@@ -76,7 +90,7 @@ class UploadStore:
             return [StoredUpload(*row) for row in rows]
 
     def forget_unused(self, seconds: float) -> list[str]:
-        """Drop the rows of uploads older than `seconds` that no job uses; give their hashes.
+        """Drop the rows of uploads older than `seconds` that nothing uses; give their hashes.
 
         Their files are noted as leftovers in the same transaction.
         """
@@ -84,6 +98,7 @@ class UploadStore:
             select(uploads.c.sha256)
             .where(uploads.c.time < clock.now() - seconds * 1000)
             .where(~exists().where(job_uploads.c.sha256 == uploads.c.sha256))
+            .where(~exists().where(sweep_uploads.c.sha256 == uploads.c.sha256))
             .with_for_update(skip_locked=True)
         )
         with self._database.write() as connection:

@@ -6,7 +6,7 @@ from typing import Any
 from trainshed.training.collectives import Collectives
 from trainshed.training.state import TrainState
 from trainshed_core.at import At
-from trainshed_core.protocol import Link, ScaleChange, Suspend
+from trainshed_core.protocol import Link, ScaleChange, Stop, Suspend
 
 
 class Signals:
@@ -47,6 +47,8 @@ class Signals:
         while (command := self._link.receive()) is not None:
             if isinstance(command, Suspend):
                 self._pending["suspend"] = True
+            elif isinstance(command, Stop):
+                self.ask_to_stop(command.reason)
             elif isinstance(command, ScaleChange):
                 self._pending.setdefault("changes", []).append((command.number, command.scale))
         return bool(self._pending)

@@ -27,6 +27,7 @@ jobs = Table(
     Column("folded_name", Text, nullable=False),  # without case or accents, to search and sort by
     Column("labels", Json, nullable=False),
     Column("config", Json, nullable=False),
+    Column("sweep", Text),  # the id of the sweep that it is a trial of
     Column("idempotency_key", Text, unique=True),
     Column("request_hash", Text),
     Column("state", Text, nullable=False),
@@ -38,6 +39,7 @@ jobs = Table(
     Column("learning_rate_scale", Double, nullable=False),
     Column("pausing", Boolean, nullable=False),
     Column("pausable", Boolean, nullable=False, server_default=true()),
+    Column("stop_reason", Text),  # set once it is asked to finish early
     Column("devices", Integer, nullable=False),
     Column("device_kind", Text),  # what `auto` came to at the first start
     Column("at", Json),
@@ -52,6 +54,7 @@ jobs = Table(
     Column("started_at", BigInteger),
     Column("ended_at", BigInteger),
     Index(None, "state", "key"),
+    Index(None, "sweep", "key"),
     sqlite_autoincrement=True,
 )
 

@@ -1,0 +1,1 @@
+"""Sweeps: `policy` decides how many trials run, `search` which ones, and `reconciler` acts."""
