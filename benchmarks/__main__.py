@@ -18,7 +18,7 @@ from benchmarks.options import ROOT, Options
 from benchmarks.report import print_machine
 
 DEFAULT = ["throughput", "start", "recovery", "logging", "dashboards"]
-ALL = [*DEFAULT, "backlog", "scripts", "sweeps", "wide", "history", "device"]
+ALL = [*DEFAULT, "backlog", "scripts", "sweeps", "wide", "history", "device", "link", "outer"]
 # A file called logging.py would hide the standard module from the scripts in this folder.
 _MODULES = {"logging": "logging_cost"}
 

@@ -46,6 +46,16 @@ def help_text() -> TensorDataset:
     return TensorDataset(rows[:, :-1].contiguous(), rows[:, 1:].contiguous())
 
 
+def split_help_text() -> dict[str, TensorDataset]:
+    """Every tenth row is for validation."""
+    x, y = help_text().tensors
+    held_out = torch.arange(len(x)) % 10 == 0
+    return {
+        "train": TensorDataset(x[~held_out], y[~held_out]),
+        "validation": TensorDataset(x[held_out], y[held_out]),
+    }
+
+
 def random_images() -> TensorDataset:
     """In the shape of Fashion-MNIST, and a whole number of batches."""
     generator = torch.Generator().manual_seed(0)

@@ -56,6 +56,38 @@ TINY: Config = COMMON | {
     "batch_size": 64,
 }
 
+_FASHION_TEST = {key: file.replace("/train-", "/t10k-") for key, file in FASHION_FILES.items()}
+_TO_A_LOSS: Config = {
+    "data": {"type": "idx", "train": FASHION_FILES, "validation": _FASHION_TEST},
+    "optimizer": {"type": "adam", "learning_rate": {"type": "cosine", "base": 1e-3}},
+    "listeners": [{"type": "loss_monitor", "print_every": 0}],
+}
+VALIDATED: dict[str, Config] = {
+    "MLP": MLP | _TO_A_LOSS | {"iterations": 1400},
+    "transformer": {
+        **TRANSFORMER,
+        **_TO_A_LOSS,
+        "model": factory("Transformer", width=192, depth=2),
+        "data": factory("split_help_text"),
+        "batch_size": 4,
+        "iterations": 1200,
+    },
+    "CNN": {
+        **MLP,
+        **_TO_A_LOSS,
+        "model": {"type": "cnn", "channels": [8, 16], "hidden": [512]},
+        "batch_size": 64,
+        "iterations": 1000,
+    },
+}
+"""Jobs that train to a validation loss."""
+
+
+def for_updates(config: Config, updates: int) -> Config:
+    """With one validation, at the end."""
+    validation = {"every_iterations": updates, "batch_size": 1000}
+    return config | {"iterations": updates, "validation": validation}
+
 
 class Update(NamedTuple):
     """One update, as rank 0 saw it."""

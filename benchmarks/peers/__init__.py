@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 
 from benchmarks.options import RANKS, ROOT
+from tests.support.hosts import Host
 from trainshed_core.home import stored_token
 from trainshed_service.scheduler import ray_settings
 
@@ -32,25 +33,45 @@ _LEFT_AT_DEFAULT = (
 
 
 def run_peer(module: str, task: dict[str, Any], folder: Path, *, torchrun: bool = False) -> Any:
+    return _run(module, task, folder, [[sys.executable, *(_TORCHRUN if torchrun else [])]])
+
+
+def run_on_hosts(module: str, task: dict[str, Any], folder: Path, hosts: list[Host]) -> Any:
+    """One rank in each host's network."""
+    meeting = [f"MASTER_ADDR={hosts[0].address}", "MASTER_PORT=29500", f"WORLD_SIZE={len(hosts)}"]
+    launchers = [
+        [
+            *("nsenter", f"--net=/proc/{host.process.pid}/ns/net", "env", *meeting),
+            *(f"RANK={rank}", "GLOO_SOCKET_IFNAME=eth0", "OMP_NUM_THREADS=1", sys.executable),
+        ]
+        for rank, host in enumerate(hosts)
+    ]
+    return _run(module, task, folder, launchers)
+
+
+def _run(module: str, task: dict[str, Any], folder: Path, launchers: list[list[str]]) -> Any:
     folder = Path(tempfile.mkdtemp(prefix="peer-", dir=folder))
-    command = [sys.executable, *(_TORCHRUN if torchrun else []), "-m", f"{__name__}.{module}"]
     log = folder / "log"
     with log.open("w") as output:
-        process = psutil.Popen(
-            [*command, json.dumps(task)],
-            cwd=folder,
-            env=_environment(folder),
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-        )
+        processes = [
+            psutil.Popen(
+                [*launcher, "-m", f"{__name__}.{module}", json.dumps(task)],
+                cwd=folder,
+                env=_environment(folder),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+            for launcher in launchers
+        ]
     try:
-        code = process.wait(PATIENCE_SECONDS)
+        for process in processes:
+            if code := process.wait(PATIENCE_SECONDS):
+                raise RuntimeError(f"{module} ended with {code}:\n{log.read_text()[-6000:]}")
     except BaseException:
-        kill_all([*process.children(recursive=True), process])
+        for process in filter(psutil.Process.is_running, processes):
+            kill_all([*process.children(recursive=True), process])
         raise
-    if code:
-        raise RuntimeError(f"{module} ended with {code}:\n{log.read_text()[-6000:]}")
     return json.loads((folder / "answer.json").read_text())
 
 

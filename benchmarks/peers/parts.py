@@ -16,17 +16,18 @@ from trainshed.components.networks import Cnn, Mlp
 CLASSES = 10
 
 
-def load_data(config: Config) -> TensorDataset:
+def load_data(config: Config, split: str = "train") -> TensorDataset:
     """All in memory, and converted beforehand."""
     data = config["data"]
     if data["type"] == "python":
-        return getattr(factories, data["factory"].partition(":")[2])()
+        made = getattr(factories, data["factory"].partition(":")[2])()
+        return made[split] if isinstance(made, dict) else made
     if data["type"] == "npz":
-        with np.load(data["train"]) as arrays:
+        with np.load(data[split]) as arrays:
             x, y = torch.tensor(arrays["x"]), torch.tensor(arrays["y"])
     else:
-        x = _idx(data["train"]["images"], header_bytes=16).view(-1, 1, 28, 28)
-        y = _idx(data["train"]["labels"], header_bytes=8)
+        x = _idx(data[split]["images"], header_bytes=16).view(-1, 1, 28, 28)
+        y = _idx(data[split]["labels"], header_bytes=8)
     return TensorDataset(x.float().div_(255) if x.dtype == torch.uint8 else x.float(), y.long())
 
 
