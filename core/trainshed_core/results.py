@@ -1,5 +1,6 @@
 """Which checkpoint is a job's model, and which way a metric improves. For stored configs."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
@@ -9,6 +10,9 @@ from trainshed_core.config.evaluators import EvaluatorConfig, Named, PythonEvalu
 
 Mode = Literal["min", "max"]
 
+_NAME_OF_A_LOSS = re.compile(
+    r"(?i)loss|(^|[\W_])(err(or)?|nll|kl|r?mse|mae|perplexity|ppl|[wc]er)($|[\W_])"
+)
 _EVALUATOR: TypeAdapter[Named] = TypeAdapter(EvaluatorConfig)
 _BUILT_IN_MODES: dict[str, Mode] = {
     name: "max" if evaluator.higher_is_better else "min"
@@ -34,4 +38,6 @@ def mode_of(config: Mapping[str, Any], metric: str) -> Mode | None:
     for evaluator in map(_EVALUATOR.validate_python, config.get("evaluators") or ()):
         if evaluator.series in (metric, family):
             return _BUILT_IN_MODES.get(evaluator.type)
-    return "min" if family in ("loss", "epoch_loss") else _BUILT_IN_MODES.get(metric)
+    terms = (config.get("loss") or {}).get("terms", ())
+    is_loss = _NAME_OF_A_LOSS.search(family) or any(term["name"] == metric for term in terms)
+    return "min" if is_loss else _BUILT_IN_MODES.get(metric)

@@ -1,10 +1,10 @@
 import math
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 import torch
+import torchmetrics
 from torch.nn import functional as F
 
 from tests.support.components import (
@@ -18,9 +18,11 @@ from tests.support.components import (
     randint,
     randn,
 )
+from tests.support.data import OWN_MODEL
 from trainshed.components.evaluators import build_evaluators, higher_is_better
-from trainshed.components.metrics import torchmetrics
 from trainshed.data.base import DataInfo
+from trainshed.listeners.build import build_listeners
+from trainshed.task.resolver import TaskResolver
 from trainshed_core.errors import JobError
 
 tm = torchmetrics.functional
@@ -35,7 +37,8 @@ QUANTILES = {"type": "quantile", "quantile": [0.9, 0.1, 0.5]}
 
 
 def build(evaluator, loss=None, info=UNKNOWN):
-    return build_evaluators(job(evaluators=[evaluator], loss=loss), info, CPU)[0]
+    config = job(model=OWN_MODEL, evaluators=[evaluator], loss=loss)
+    return build_evaluators(config, TaskResolver(config, torch.nn.Identity(), info), CPU)[0]
 
 
 def merged(evaluator, output, target, loss=None, info=UNKNOWN):
@@ -56,7 +59,7 @@ def share(hits):
         ({"type": "accuracy"}, None, LOGITS, LABELS, share(LOGITS.argmax(1) == LABELS)),
         (
             {"type": "accuracy"},
-            None,
+            {"type": "cross_entropy"},
             LOGITS,
             NUMBERS.softmax(1),
             share(LOGITS.argmax(1) == NUMBERS.argmax(1)),
@@ -240,6 +243,8 @@ def test_reset_forgets_and_no_rows_give_nan():
     [
         ("accuracy", LOGITS, LABELS + 1, "label 4 is out of range"),
         ("accuracy", LOGIT, NUMBERS[:, 0], "use `mae`, `rmse` or `r2`"),
+        ("accuracy", LOGITS, NUMBERS, "the task is regression"),
+        ("accuracy", LOGIT + 9, YES.float(), "trained to give plain numbers.*`task.outputs`"),
         ("accuracy", LOGIT, LABELS, "target [23] is not a yes or a no"),
         ("binary_accuracy", LOGITS, LABELS, "the model has 4 classes"),
         ("top_k_accuracy", LOGIT, YES, "use `binary_accuracy`"),
@@ -254,14 +259,127 @@ def test_an_evaluator_that_does_not_suit_the_job_says_so(kind, output, target, m
 def test_each_series_knows_which_way_is_better():
     own = python(torchmetrics.R2Score, name="own")
     config = job(evaluators=[{"type": "f1", "name": "score"}, {"type": "rmse"}, own])
-    series = ["score", "rmse", "own", "own/0", "loss"]
-    assert [higher_is_better(config, name) for name in series] == [True, False, True, True, False]
+    series = ["score", "rmse", "own", "own/0", "loss", "val_loss", "word_error"]
+    assert [name for name in series if higher_is_better(config, name)] == ["score", "own", "own/0"]
 
 
-def test_torchmetrics_leaves_transformers_unimported_and_importable():
+@pytest.mark.parametrize("metric", ["pearson", "bleu"])
+def test_a_series_of_unknown_direction_needs_a_mode(metric):
+    keys = {"evaluators": [python(torchmetrics.PearsonCorrCoef, name="pearson")]}
+    stop = {"type": "early_stopping", "metric": metric}
+    with pytest.raises(JobError, match=r"listeners\.0\.mode: .* set `mode`"):
+        build_listeners(job(listeners=[stop], **keys))
+    config = job(listeners=[stop], checkpoints={"best": {"metric": metric, "mode": "max"}}, **keys)
+    assert build_listeners(config)[-1].mode == "max"
+
+
+def test_built_in_evaluators_load_neither_torchmetrics_nor_transformers():
     code = (
-        "import sys, trainshed.components.metrics, importlib.util as u;"
-        "print('transformers' in sys.modules, bool(u.find_spec('transformers')))"
+        "import sys, trainshed.components.evaluators;"
+        "sys.exit(bool({'torchmetrics', 'transformers'} & sys.modules.keys()))"
     )
-    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert printed.split() == ["False", str(bool(find_spec("transformers")))]
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("kind", ["auroc", "f1"])
+def test_a_class_without_rows_does_not_lower_a_perfect_score(kind):
+    labels = LABELS % 3
+    assert merged({"type": kind}, 9.0 * F.one_hot(labels, 4), labels) == {kind: 1}
+    tags = F.one_hot(labels, 4)
+    assert merged({"type": kind}, 9.0 * tags - 4, tags, BCE) == {kind: 1}
+
+
+def test_auroc_counts_a_tie_as_half_and_needs_both_classes():
+    rounded = LOGIT.round()
+    expected = tm.auroc(rounded[:, 0], YES, "binary").item()
+    assert merged({"type": "auroc"}, rounded, YES, BCE) == {"auroc": pytest.approx(expected)}
+    assert math.isnan(merged({"type": "auroc"}, LOGIT, YES * 0, BCE)["auroc"])
+
+
+def test_r2_is_exact_for_targets_far_from_zero_and_very_near_it():
+    expected = tm.r2_score(LOGITS.double(), NUMBERS.double()).item()
+    for scale, offset in [(1, 1e9), (1e-6, 0)]:
+        output, target = (each.double() * scale + offset for each in (LOGITS, NUMBERS))
+        assert merged({"type": "r2"}, output, target)["r2"] == pytest.approx(expected, rel=1e-5)
+
+
+# Torchmetrics would take the first row, which is alone in its batch, for probabilities.
+SMALL_FIRST = torch.cat([torch.tensor([[0.3, 0.1, 0.2, 0.9]]), LOGITS[1:]])
+OF_CLASSES = torchmetrics.classification
+
+
+@pytest.mark.parametrize(
+    ("make", "loss", "output", "target", "given"),
+    [
+        (OF_CLASSES.BinaryRecall, BCE, LOGIT, YES * 0 + 1, LOGIT[:, 0].sigmoid()),
+        (OF_CLASSES.BinaryPrecision, BCE, LOGIT[:, 0], YES, LOGIT[:, 0].sigmoid()),
+        (OF_CLASSES.BinaryRecall, None, LOGITS[:, :2], YES, LOGITS[:, :2].softmax(1)[:, 1]),
+        (
+            lambda: 2 * OF_CLASSES.MultilabelAccuracy(4),
+            BCE,
+            SMALL_FIRST,
+            TAGS,
+            SMALL_FIRST.sigmoid(),
+        ),
+        (
+            lambda: OF_CLASSES.MulticlassCalibrationError(4),
+            {"type": "cross_entropy"},
+            SMALL_FIRST,
+            LABELS,
+            SMALL_FIRST.softmax(1),
+        ),
+        (
+            lambda: OF_CLASSES.MulticlassRecall(2),
+            BCE,
+            LOGIT,
+            YES,
+            torch.cat([0 * LOGIT, LOGIT], 1).softmax(1),
+        ),
+        (
+            lambda: OF_CLASSES.MulticlassRecall(4, ignore_index=-100),
+            None,
+            randn(40, 5, 4),
+            TOKENS,
+            randn(40, 5, 4).mT,
+        ),
+        (
+            lambda: OF_CLASSES.MulticlassExactMatch(4, ignore_index=-100),
+            None,
+            randn(40, 5, 4),
+            TOKENS,
+            randn(40, 5, 4).mT,
+        ),
+        (torchmetrics.MeanAbsoluteError, None, LOGIT, NUMBERS[:, 0], LOGIT[:, 0]),
+    ],
+)
+def test_torchmetrics_get_the_shapes_and_probabilities_that_they_take(
+    make, loss, output, target, given
+):
+    whole = make()
+    whole.update(given, target)
+    found = merged(python(lambda: make(), name="mine"), output, target, loss)
+    assert found == {"mine": pytest.approx(whole.compute().item(), rel=1e-5)}
+
+
+class Extremes(torchmetrics.Metric):
+    """States of every kind of reduction."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("top", torch.tensor(-math.inf), "max")
+        self.add_state("low", torch.tensor(math.inf), lambda parts: parts.amin(0))
+        self.add_state("seen", torch.empty(0), "cat")
+        self.add_state("rows", [], "cat")
+
+    def update(self, output, target):
+        self.top, self.low = self.top.max(output.max()), self.low.min(output.min())
+        self.seen = torch.cat([self.seen, output[:, 0]])
+        self.rows.append(output)
+
+    def compute(self):
+        return [self.top, self.low, self.seen[-1], len(torch.cat(self.rows))]
+
+
+def test_a_metric_of_the_jobs_own_gets_the_outputs_as_they_are():
+    expected = [LOGITS.max().item(), LOGITS.min().item(), LOGITS[-1, 0].item(), 40]
+    assert list(merged(python(Extremes), LOGITS, LABELS).values()) == expected

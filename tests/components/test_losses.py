@@ -17,8 +17,10 @@ from tests.support.components import (
     randint,
     randn,
 )
+from tests.support.data import OWN_MODEL
 from trainshed.components.losses import build_loss
 from trainshed.data.base import Batch, DataInfo
+from trainshed.task.resolver import TaskResolver
 from trainshed_core.errors import JobError
 
 LOGITS, LABELS = randn(7, 3), torch.tensor([0, 2, 1, 1, 2, 0, 1])
@@ -29,7 +31,8 @@ ENTROPY = {"type": "cross_entropy"}
 
 
 def build(config, model=None, info=UNKNOWN):
-    return build_loss(job(loss=config), model or nn.Identity(), info, CPU)
+    config, model = job(model=OWN_MODEL, loss=config), model or nn.Identity()
+    return build_loss(config, model, TaskResolver(config, model, info), CPU)
 
 
 def value(loss, *calls):
@@ -64,7 +67,7 @@ def weighted(**arguments):
         (ENTROPY | {"class_weights": WEIGHTS, "ignore_index": 0}, LOGITS, SOFT, weighted()),
         (ENTROPY, LOGITS, LABELS[:, None].float(), lambda o, _: F.cross_entropy(o, LABELS)),
         (ENTROPY, LOGITS, F.one_hot(LABELS), lambda o, _: F.cross_entropy(o, LABELS)),
-        (ENTROPY, randn(3, 4, 4), TOKENS, lambda o, t: F.cross_entropy(o.mT, t)),
+        (ENTROPY, randn(3, 4, 5), TOKENS, lambda o, t: F.cross_entropy(o.mT, t)),
         (ENTROPY, randn(3, 2, 4, 5), randint(2, 3, 4, 5), F.cross_entropy),
         (
             {"type": "bce_with_logits", "pos_weight": WEIGHTS},
@@ -263,3 +266,16 @@ def test_a_loss_that_is_a_module_is_exposed_for_training():
     config = composite(fit={"loss": ENTROPY}, own={"loss": python(lambda: own)})
     assert list(build(config).module) == [own]
     assert build(composite(fit={"loss": ENTROPY})).module is None
+
+
+def test_a_loss_weight_of_zero_leaves_the_gradients_finite():
+    logits, mask = LOGITS.clone().requires_grad_(), torch.zeros(7, 3)
+    output = {
+        "logits": logits,
+        "loss": (logits * mask).sum() / mask.sum(),
+        "loss_weight": mask.sum(),
+    }
+    (term,) = build({"type": "model"}).terms(output, pair(LABELS)).values()
+    term.total.backward()
+    assert term.weight == 0
+    assert not logits.grad.any()

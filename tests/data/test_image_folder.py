@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
-from tests.support.data import global_batches, load, whole
+from tests.support.data import global_batches, load, whole, write_predictions
 from trainshed.data import image_folder
 from trainshed_core.errors import JobError
 
@@ -98,7 +98,7 @@ def test_predictions_name_their_files_and_need_no_training_images(tmp_path, pets
     save(tmp_path / "new/a/c.png", "red")
     data = load(tmp_path, config, fitted, operation="inference")
     assert whole(data.predict)[0].shape == (2, 3, 4, 6)
-    data.write_predictions([torch.eye(2)], tmp_path)
+    write_predictions(data, [torch.eye(2)], tmp_path)
     lines = (tmp_path / "predictions.csv").read_text().splitlines()
     assert [line.split(",")[:2] for line in lines[1:]] == [["a/c.png", "cat"], ["b.png", "dog"]]
 

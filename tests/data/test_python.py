@@ -60,12 +60,6 @@ def test_a_mapping_gives_splits_collate_and_class_names(load_made):
     assert data.info.classes == ("no", "yes")
 
 
-def test_an_own_model_gets_probabilities_though_its_classes_were_never_counted(load_made, tmp_path):
-    load_made(PAIRS, model=OWN_MODEL).write_predictions([torch.tensor([[0.0, 200]])], tmp_path)
-    lines = (tmp_path / "predictions.csv").read_text().split()
-    assert lines == ["prediction,probability_0,probability_1", "1,0,1"]
-
-
 def test_an_own_model_must_have_outputs_for_the_validation_labels(load_made):
     made = {"train": TensorDataset(X, Y), "validation": TensorDataset(X, Y + 2)}
     assert load_made(made, model=OWN_MODEL).info.outputs == 6

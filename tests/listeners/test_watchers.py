@@ -91,7 +91,7 @@ def test_the_training_loss_is_followed_by_its_epoch_mean():
 
 
 def test_a_series_of_the_jobs_own_can_be_followed_but_must_be_logged():
-    config = job(listeners=[python(Listener), EARLY | {"metric": "los"}])
+    config = job(listeners=[python(Listener), EARLY | {"metric": "los", "mode": "min"}])
     run, listener = ScriptedRun(config), build_listeners(config)[-1]
     with pytest.raises(JobError, match=r'listeners\.1\.metric: .*"los".* did you mean "loss"'):
         run.epoch(listener, 0, loss=1)

@@ -4,6 +4,7 @@ import torch
 
 from trainshed.data.base import BatchingSpec
 from trainshed.data.load import load_data
+from trainshed.task import Task
 from trainshed_core.config import JobConfig
 
 OWN_MODEL = {"type": "python", "factory": "torch.nn:Identity"}
@@ -21,6 +22,13 @@ def batching(
     batch_size=1000, *, micro=None, rank=0, ranks=1, shuffle=False, seed=0, device="cpu", **more
 ):
     return BatchingSpec(batch_size, micro, rank, ranks, shuffle, seed, torch.device(device), **more)
+
+
+def write_predictions(data, outputs, folder):
+    """As an inference job does whose model has an output for each class, or gives numbers."""
+    classes = data.info.classes
+    task = Task("multiclass", classes=classes) if classes else Task("regression", "numbers")
+    data.predictions.write(outputs, folder, task)
 
 
 def whole(source):

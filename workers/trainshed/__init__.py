@@ -5,6 +5,7 @@ from types import ModuleType
 
 from trainshed.listener import Listener, Run
 from trainshed.listeners.loss_monitor import LossMonitor
+from trainshed.loading import load
 from trainshed.script.calls import (
     checkpoint,
     checkpoint_due,
@@ -29,6 +30,7 @@ __all__ = [
     "Step",
     "checkpoint",
     "checkpoint_due",
+    "load",
     "log",
     "log_image",
     "log_text",

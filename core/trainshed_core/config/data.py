@@ -4,7 +4,14 @@ import re
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StrictBool,
+    field_validator,
+    model_validator,
+)
 
 from trainshed_core.config.base import File, Python, Section
 from trainshed_core.config.problems import ConfigError
@@ -30,6 +37,8 @@ class Source(Section):
     """Loader processes for each device. Rows that are already in memory need none and use none."""
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Hold out this share of the training rows for validation, chosen by `seed`."""
+    positive_class: Cell | StrictBool | None = None
+    """Of two classes, the one that `pos_weight`, F1, recall and thresholds are about."""
 
     @model_validator(mode="after")
     def _has_one_validation_set(self) -> Self:

@@ -26,9 +26,9 @@ class OfClasses(Named):
     """What evaluators of class labels share."""
 
     ignore_index: IgnoreIndex | None = None
-    """Labels with this value do not count. Default: the loss's, else -100."""
+    """Labels with this value do not count. Default: the task's."""
     from_logits: bool = True
-    """False says that the model's outputs are probabilities already."""
+    """False takes the model's outputs as probabilities, whatever the task says."""
 
 
 class Accuracy(OfClasses):
@@ -60,7 +60,7 @@ class F1(OfClasses):
 
     type: Literal["f1"]
     average: Literal["macro", "micro", "weighted", "binary"] = "macro"
-    """How classes are averaged. `binary`, and a model with one logit, score class 1 alone."""
+    """How classes are averaged. `binary`, and a model with one output, score the positive class."""
     threshold: Fraction = 0.5
     """For yes-or-no targets, the probability above which a logit means yes."""
 

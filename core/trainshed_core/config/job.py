@@ -16,6 +16,7 @@ from trainshed_core.config.models import ModelConfig
 from trainshed_core.config.optimizers import OptimizerConfig
 from trainshed_core.config.problems import ConfigError
 from trainshed_core.config.script import Script
+from trainshed_core.config.task import TaskConfig
 
 Name = Annotated[str, Field(max_length=200, pattern=ONE_LINE)]
 LabelKey = Annotated[str, Field(max_length=200, pattern=r"^[^\x00-\x1f\x7f=]+$")]
@@ -81,7 +82,7 @@ class Best(Section):
     metric: Name
     """A series of the validation."""
     mode: Literal["min", "max"] | None = None
-    """Default: the evaluator's own direction, else `min`."""
+    """Default: the evaluator's own direction, or `min` for a loss or error."""
 
 
 class Checkpoints(Section):
@@ -173,7 +174,8 @@ class JobConfig(Section):
     """A `step`'s optimizers by name, in place of `optimizer`. The first one's loss is `loss`."""
     ema: Ema | None = None
     loss: LossConfig | None = None
-    """Default: the model's own where it returns one, `cross_entropy` for classes, else `mse`."""
+    """Default: the model's own where it returns one, else the one for the task's `kind`."""
+    task: TaskConfig = TaskConfig()
     evaluators: Annotated[list[EvaluatorConfig], Field(max_length=100)] = Field(default=[])
     """Computed over all the validation data, at each validation."""
     listeners: Annotated[list[ListenerConfig], Field(max_length=100)] = Field(default=[])

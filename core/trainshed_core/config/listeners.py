@@ -56,7 +56,7 @@ class Improving(Watching):
     """What the listeners that wait for a metric to improve share."""
 
     mode: Literal["min", "max"] | None = None
-    """Which way is better. Default: the evaluator's own direction, else `min`."""
+    """Which way is better. Default: the evaluator's own direction, or `min` for a loss or error."""
 
 
 class EarlyStoppingConfig(Improving):

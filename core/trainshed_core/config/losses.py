@@ -23,7 +23,7 @@ Part = Annotated[int, Field(ge=0, le=10_000)] | SeriesName
 
 
 class CrossEntropy(Section):
-    """Logits against class indices or soft labels. The classes are on the logits' last axis."""
+    """Logits against class indices or soft labels."""
 
     type: Literal["cross_entropy"]
     class_weights: Weights | None = Field(
@@ -47,7 +47,7 @@ class BceWithLogits(Section):
 
     type: Literal["bce_with_logits"]
     pos_weight: Amount | Weights | None = None
-    """The weight of positive targets: one number, or one for each output."""
+    """The weight of the positive class, or of a yes: one number, or one for each output."""
 
 
 class Mse(Section):

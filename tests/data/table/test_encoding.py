@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from tests.support.data import load, whole
+from tests.support.data import load, whole, write_predictions
 from trainshed_core.errors import JobError
 
 TRAIN = "id,color,size,label\na1,red,1,no\na2,blue,3,yes\na3,red,1,no\na4,blue,3,yes\n"
@@ -40,7 +40,7 @@ def test_inference_needs_only_what_was_fitted(tmp_path, table):
     config = table(None, predict="New rows\nsize;color\n2,5;blue\n1;red\n")
     data = load(tmp_path, config, fitted, operation="inference")
     assert whole(data.predict)[0].tolist() == [[1, 0, 0.5], [0, 1, -1]]
-    data.write_predictions([torch.tensor([[0.0, 9], [9, 0]])], tmp_path)
+    write_predictions(data, [torch.tensor([[0.0, 9], [9, 0]])], tmp_path)
     lines = (tmp_path / "predictions.csv").read_text().splitlines()
     assert [line.split(",")[0] for line in lines] == ["prediction", "yes", "no"]
 
@@ -51,7 +51,7 @@ def test_number_targets_are_standardised_and_predicted_in_their_own_units(tmp_pa
     assert whole(trained.train)[1].tolist() == [[-1], [1]]
     assert (trained.info.classes, trained.info.target_scaling) == (None, ((200.5,), (100,)))
     data = load(tmp_path, config, trained.fitted, operation="inference")
-    data.write_predictions([torch.tensor([[1.0], [-0.5]])], tmp_path)
+    write_predictions(data, [torch.tensor([[1.0], [-0.5]])], tmp_path)
     assert (tmp_path / "predictions.csv").read_text().split() == ["prediction", "300.5", "150.5"]
     unscaled = load(tmp_path, config | {"scale_target": False})
     assert whole(unscaled.train)[1].tolist() == [[100.5], [300.5]]

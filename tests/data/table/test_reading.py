@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from tests.support.data import load, whole
+from tests.support.data import load, whole, write_predictions
 from trainshed.data.table import reading
 from trainshed_core.errors import JobError
 
@@ -244,7 +244,7 @@ def test_predictions_carry_the_ids_of_their_rows(read, tmp_path):
     (tmp_path / "new.csv").write_text("size,Order ID,price,city\n1,007,2,Oslo\n,,,\n3,=A,4,Oslo\n")
     given = {"type": "table", "predict": tmp_path / "new.csv"}
     data = load(tmp_path, given, read(CLEAN).fitted, operation="inference")
-    data.write_predictions([torch.eye(2)], tmp_path)
+    write_predictions(data, [torch.eye(2)], tmp_path)
     lines = (tmp_path / "predictions.csv").read_text().splitlines()
     assert [line.split(",")[:2] for line in lines] == [
         ["Order ID", "prediction"],

@@ -1,7 +1,6 @@
 """The built-in losses of an output against a target. Each gives a sum and its denominator."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,13 +9,14 @@ from torch.nn import functional
 
 from trainshed.components import targets
 from trainshed.components.base import Scalar, Term
-from trainshed.components.outputs import is_causal, predictions_of
+from trainshed.components.outputs import predictions_of
 from trainshed.data.base import Batch
+from trainshed.task import Task
 from trainshed_core.config import losses
 from trainshed_core.errors import JobError
 
 
-def scalar(value: Tensor) -> Scalar:
+def _scalar(value: Tensor) -> Scalar:
     """A plain number where reading it costs no wait."""
     return value.item() if value.is_cpu else value
 
@@ -25,8 +25,8 @@ def counted_labels(labels: Tensor, masked: int, class_weights: Tensor | None) ->
     """What torch's losses for classes divide by."""
     counted = labels != masked
     if class_weights is None:
-        return scalar(counted.sum())
-    return scalar((class_weights[labels * counted] * counted).sum())
+        return _scalar(counted.sum())
+    return _scalar((class_weights[labels * counted] * counted).sum())
 
 
 class Criterion:
@@ -37,13 +37,10 @@ class Criterion:
         self.module: nn.Module | None = None
         self._fresh = True
 
-    def terms(self, output: Any, batch: Batch) -> dict[str, Term]:
+    def terms(self, output: Any, batch: Batch, task: Task) -> dict[str, Term]:
         raise NotImplementedError
 
-    def weights_ahead(self, batch: Batch) -> list[Scalar] | None:
-        return None
-
-    def weight(self, batch: Batch) -> Scalar:
+    def weight(self, batch: Batch, task: Task) -> Scalar:
         """The denominator, from the batch alone."""
         return batch.rows
 
@@ -54,56 +51,47 @@ class Criterion:
 
 
 class CrossEntropy(Criterion):
-    def __init__(
-        self,
-        config: losses.CrossEntropy,
-        field: str,
-        classes: int,
-        device: torch.device,
-        causal: bool,
-    ) -> None:
+    def __init__(self, config: losses.CrossEntropy, field: str, device: torch.device) -> None:
         super().__init__(field)
-        self._masked = config.ignore_index
         self._smoothing = config.label_smoothing
-        self._causal = causal
-        self._classes = classes
         weights = config.class_weights
         self._weights = None if weights is None else torch.tensor(weights, device=device)
 
-    def terms(self, output: Any, batch: Batch) -> dict[str, Term]:
-        labels = targets.labels_of(batch, self.field, is_causal(output), self._masked)
-        logits = targets.widened(predictions_of(output))
-        logits, labels = targets.class_rows(logits, labels, self.field)
+    def terms(self, output: Any, batch: Batch, task: Task) -> dict[str, Term]:
+        field = self.field
+        values = targets.widened(predictions_of(output))
+        rows, labels = targets.class_rows(
+            values, task.labels(batch, field), task.axis(field), field
+        )
+        logits = task.class_logits(rows, field)
         if self._fresh:
-            self._check(logits, labels)
+            self._check(logits, labels, task)
         try:
             total = functional.cross_entropy(
                 logits,
                 labels,
                 self._weights,
-                ignore_index=self._masked if labels.ndim == 1 else targets.MASKED,
+                ignore_index=task.ignore_index if labels.ndim == 1 else targets.MASKED,
                 reduction="sum",
                 label_smoothing=self._smoothing,
             )
         except IndexError:
-            self._check(logits, labels)
+            self._check(logits, labels, task)
             raise
-        # With soft labels torch divides by their count, whatever the class weights.
-        return {"loss": Term(total, self._count(labels) if labels.ndim == 1 else len(labels))}
+        if labels.ndim > 1:  # With soft labels torch divides by their count, whatever the weights.
+            return {"loss": Term(total, len(labels))}
+        return {"loss": Term(total, counted_labels(labels, task.ignore_index, self._weights))}
 
-    def weight(self, batch: Batch) -> Scalar:
-        labels = targets.labels_of(batch, self.field, self._causal, self._masked)
+    def weight(self, batch: Batch, task: Task) -> Scalar:
+        labels = task.labels(batch, self.field)
         if labels.is_floating_point() and labels.ndim > 1 and labels.shape[-1] > 1:
-            return labels.shape[:-1].numel()
+            return labels.numel() // labels.shape[task.axis(self.field)]
         labels = labels.long()
         if self._weights is not None and self._may_read(labels):
-            targets.check_labels(labels, len(self._weights), self._masked, self.field)
-        return self._count(labels)
+            targets.check_labels(labels, len(self._weights), task.ignore_index, self.field)
+        return counted_labels(labels, task.ignore_index, self._weights)
 
-    def _count(self, labels: Tensor) -> Scalar:
-        return counted_labels(labels, self._masked, self._weights)
-
-    def _check(self, logits: Tensor, labels: Tensor) -> None:
+    def _check(self, logits: Tensor, labels: Tensor, task: Task) -> None:
         width = logits.shape[1]
         if width == 1:
             raise JobError(
@@ -118,43 +106,74 @@ class CrossEntropy(Criterion):
                 )
             self._weights = self._weights.to(logits.dtype)
         if labels.ndim == 1:
-            targets.check_labels(labels, width, self._masked, self.field)
+            targets.check_labels(labels, width, task.ignore_index, self.field)
             # The data's last class may first turn up in a much later batch.
-            last = torch.tensor([max(self._classes - 1, 0)])
-            targets.check_labels(last, width, self._masked, self.field)
+            last = torch.tensor([max(len(task.classes or ()) - 1, 0)])
+            targets.check_labels(last, width, task.ignore_index, self.field)
         self._fresh = False
 
 
 class Elementwise(Criterion):
     """The mean of a function of each output and its own target."""
 
-    def __init__(self, field: str, summed: Callable[[Tensor, Tensor], Tensor]) -> None:
-        super().__init__(field)
-        self._summed = summed
-
-    def terms(self, output: Any, batch: Batch) -> dict[str, Term]:
+    def terms(self, output: Any, batch: Batch, task: Task) -> dict[str, Term]:
         predictions = targets.widened(predictions_of(output))
-        total, count = self._sum(predictions, targets.target_of(batch, self.field))
+        total, count = self._sum(predictions, task.labels(batch, self.field), task)
         rows = batch.rows
         return {"loss": Term(total if count in (0, rows) else total * (rows / count), rows)}
 
-    def _sum(self, predictions: Tensor, target: Tensor) -> tuple[Tensor, int]:
+    def _sum(self, predictions: Tensor, target: Tensor, task: Task) -> tuple[Tensor, int]:
         """The sum, and over how many numbers."""
-        target = targets.shaped_like(predictions, target, self.field)
+        target = targets.shaped_like(predictions, task.output_targets(target), self.field)
         self._check(target)
-        return self._summed(predictions, target), target.numel()
+        return self._summed(predictions, target, task), target.numel()
+
+    def _summed(self, predictions: Tensor, target: Tensor, task: Task) -> Tensor:
+        raise NotImplementedError
 
     def _check(self, target: Tensor) -> None:
         """Refuse values that the loss is not defined for."""
 
 
+class Distance(Elementwise):
+    def __init__(self, field: str, function: Callable[..., Tensor]) -> None:
+        super().__init__(field)
+        self._function = function
+
+    def _summed(self, predictions: Tensor, target: Tensor, task: Task) -> Tensor:
+        return self._function(predictions, target, reduction="sum")
+
+
 class BceWithLogits(Elementwise):
     def __init__(self, config: losses.BceWithLogits, field: str, device: torch.device) -> None:
+        super().__init__(field)
         given = config.pos_weight
-        weight = None if given is None else torch.tensor(given, device=device).reshape(-1)
-        self._weights = 1 if weight is None else len(weight)
-        entropy = functional.binary_cross_entropy_with_logits
-        super().__init__(field, partial(entropy, pos_weight=weight, reduction="sum"))
+        self._pos_weight = None if given is None else torch.tensor(given, device=device).reshape(-1)
+        self._weights = 1 if self._pos_weight is None else len(self._pos_weight)
+
+    def _summed(self, predictions: Tensor, target: Tensor, task: Task) -> Tensor:
+        weight, field = self._pos_weight, self.field
+        # A fork may name another positive class than the one that the output stands for.
+        flips = weight is not None and task.positive(f"{field}.pos_weight") != task.output_class
+        if flips:
+            target = 1 - target
+        if task.scale(field) in ("logits", "numbers"):
+            return functional.binary_cross_entropy_with_logits(
+                -predictions if flips else predictions, target, pos_weight=weight, reduction="sum"
+            )
+        chances = task.probabilities(predictions, field)
+        if flips:
+            chances = 1 - chances
+        with torch.autocast(chances.device.type, enabled=False):  # CUDA's autocast refuses it.
+            if_yes, if_no = (
+                functional.binary_cross_entropy(
+                    chances, torch.full_like(target, answer), reduction="none"
+                )
+                for answer in (1, 0)
+            )
+        return (
+            target * (if_yes if weight is None else weight * if_yes) + (1 - target) * if_no
+        ).sum()
 
     def _check(self, target: Tensor) -> None:
         width = target.shape[-1] if target.ndim > 1 else 1
@@ -172,20 +191,20 @@ class BceWithLogits(Elementwise):
 
 class Hinge(Elementwise):
     def __init__(self, config: losses.Hinge, field: str) -> None:
-        super().__init__(field, self._two_sided)
+        super().__init__(field)
         self._margin = config.margin
 
-    def _sum(self, predictions: Tensor, target: Tensor) -> tuple[Tensor, int]:
+    def _sum(self, predictions: Tensor, target: Tensor, task: Task) -> tuple[Tensor, int]:
         if targets.fits(predictions, target):
-            return super()._sum(predictions, target)
-        scores, labels = targets.class_rows(predictions, target, self.field)
+            return super()._sum(predictions, target, task)
+        scores, labels = targets.class_rows(predictions, target, task.axis(self.field), self.field)
         if self._may_read(labels):
             targets.check_labels(labels, scores.shape[1], None, self.field)
         total = functional.multi_margin_loss(scores, labels, margin=self._margin, reduction="sum")
         return total, len(labels)
 
-    def _two_sided(self, scores: Tensor, target: Tensor) -> Tensor:
-        return (self._margin - torch.where(target > 0, scores, -scores)).relu().sum()
+    def _summed(self, predictions: Tensor, target: Tensor, task: Task) -> Tensor:
+        return (self._margin - torch.where(target > 0, predictions, -predictions)).relu().sum()
 
     def _check(self, target: Tensor) -> None:
         if self._may_read(target) and (wrong := target[target != target.sign()]).numel():
@@ -197,16 +216,16 @@ class Hinge(Elementwise):
 
 class Quantile(Elementwise):
     def __init__(self, config: losses.Quantile, field: str, device: torch.device) -> None:
-        super().__init__(field, self._pinball)
+        super().__init__(field)
         self._levels = torch.tensor(config.quantile, device=device).reshape(-1)
 
-    def _sum(self, predictions: Tensor, target: Tensor) -> tuple[Tensor, int]:
+    def _sum(self, predictions: Tensor, target: Tensor, task: Task) -> tuple[Tensor, int]:
         levels = len(self._levels)
         if levels == 1:
-            return super()._sum(predictions, target)
+            return super()._sum(predictions, target, task)
         predictions, target = targets.quantile_rows(predictions, target, levels, self.field)
-        return self._pinball(predictions, target), predictions.numel()
+        return self._summed(predictions, target, task), predictions.numel()
 
-    def _pinball(self, predictions: Tensor, target: Tensor) -> Tensor:
+    def _summed(self, predictions: Tensor, target: Tensor, task: Task) -> Tensor:
         error = target - predictions
         return torch.maximum(self._levels * error, (self._levels - 1) * error).sum()

@@ -1,7 +1,7 @@
 """Builds the job's loss, and puts composite ones together."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, assert_never
 
@@ -13,109 +13,123 @@ from trainshed.components import criteria, targets
 from trainshed.components.base import Loss, Scalar, Term
 from trainshed.components.criteria import Criterion
 from trainshed.components.globs import matching
-from trainshed.components.outputs import (
-    describe,
-    fields_of,
-    find_losses,
-    find_predictions,
-    is_causal,
-    predictions_of,
-)
+from trainshed.components.outputs import describe, fields_of
 from trainshed.components.returned import ModelLoss, PythonLoss
-from trainshed.data.base import Batch, DataInfo
+from trainshed.data.base import Batch
+from trainshed.task import Task
+from trainshed.task.resolver import TaskResolver
 from trainshed_core.config import JobConfig, losses
 from trainshed_core.config.base import Python
 from trainshed_core.errors import JobError, did_you_mean
 
+_DEFAULTS: dict[str, losses.SingleLoss] = {
+    "model": losses.ModelLoss(type="model"),
+    "cross_entropy": losses.CrossEntropy(type="cross_entropy"),
+    "bce_with_logits": losses.BceWithLogits(type="bce_with_logits"),
+    "mse": losses.Mse(type="mse"),
+}
 
-def build_loss(config: JobConfig, model: nn.Module, info: DataInfo, device: torch.device) -> Loss:
-    builder = _Builder(model, info, device)
-    if config.loss is None:
-        return _Default(builder)
+
+def build_loss(
+    config: JobConfig, model: nn.Module, tasks: TaskResolver, device: torch.device
+) -> Loss:
     if isinstance(config.loss, losses.Composite):
-        return _Composite(config.loss, builder)
-    return builder.criterion(config.loss, "loss")
+        return _Composite(config, config.loss, model, tasks, device)
+    return _Single(config.loss, tasks, device)
 
 
-@dataclass(frozen=True, slots=True)
-class _Builder:
-    model: nn.Module
-    info: DataInfo
-    device: torch.device
-
-    def criterion(self, config: losses.SingleLoss, field: str) -> Criterion:
-        causal = any(map(is_causal, self.model.modules()))
-        match config:
-            case losses.CrossEntropy():
-                # A composite's terms may each have classes of their own.
-                classes = len(self.info.classes or ()) if field == "loss" else 0
-                return criteria.CrossEntropy(config, field, classes, self.device, causal)
-            case losses.BceWithLogits():
-                return criteria.BceWithLogits(config, field, self.device)
-            case losses.Mse():
-                return criteria.Elementwise(field, partial(functional.mse_loss, reduction="sum"))
-            case losses.L1():
-                return criteria.Elementwise(field, partial(functional.l1_loss, reduction="sum"))
-            case losses.Huber():
-                huber = partial(functional.huber_loss, delta=config.delta, reduction="sum")
-                return criteria.Elementwise(field, huber)
-            case losses.Hinge():
-                return criteria.Hinge(config, field)
-            case losses.Quantile():
-                return criteria.Quantile(config, field, self.device)
-            case losses.ModelLoss():
-                return ModelLoss(field, causal)
-            case Python():
-                return PythonLoss(config, field, self.device)
-            case _:
-                assert_never(config)
+def _criterion(config: losses.SingleLoss, field: str, device: torch.device) -> Criterion:
+    match config:
+        case losses.CrossEntropy():
+            return criteria.CrossEntropy(config, field, device)
+        case losses.BceWithLogits():
+            return criteria.BceWithLogits(config, field, device)
+        case losses.Mse():
+            return criteria.Distance(field, functional.mse_loss)
+        case losses.L1():
+            return criteria.Distance(field, functional.l1_loss)
+        case losses.Huber():
+            return criteria.Distance(field, partial(functional.huber_loss, delta=config.delta))
+        case losses.Hinge():
+            return criteria.Hinge(config, field)
+        case losses.Quantile():
+            return criteria.Quantile(config, field, device)
+        case losses.ModelLoss():
+            return ModelLoss(field)
+        case Python():
+            return PythonLoss(config, field, device)
+        case _:
+            assert_never(config)
 
 
-class _Default(Criterion):
-    """Chooses the loss by the first output and target that it sees."""
+class _Single:
+    """The configured loss, or else the one that the task calls for."""
 
-    def __init__(self, builder: _Builder) -> None:
-        super().__init__("loss")
-        self._builder = builder
-        self._chosen: Criterion | None = None
+    def __init__(
+        self, config: losses.SingleLoss | None, tasks: TaskResolver, device: torch.device
+    ) -> None:
+        self._tasks, self._device = tasks, device
+        self._criterion = _criterion(config, "loss", device) if config else None
+        self.module = self._criterion.module if self._criterion else None
+        if isinstance(self._criterion, PythonLoss):
+            tasks.expect_loss(self._criterion.function)
 
     def terms(self, output: Any, batch: Batch) -> dict[str, Term]:
-        if self._chosen is None:
-            self._chosen = self._builder.criterion(self._choose(output, batch), self.field)
-        return self._chosen.terms(output, batch)
+        task = self._tasks.resolve(output, batch)
+        if self._criterion is None:
+            self._criterion = self._default(task)
+        return self._criterion.terms(output, batch, task)
 
-    def _choose(self, output: Any, batch: Batch) -> losses.SingleLoss:
-        returned = find_losses(output)
-        nothing_to_compare = batch.target is None or find_predictions(output) is None
-        if "loss" in returned or (returned and nothing_to_compare):
-            return losses.ModelLoss(type="model")
-        target = targets.target_of(batch, self.field)
-        has_classes = self._builder.info.classes is not None
-        one_for_one = targets.fits(predictions_of(output), target)
-        if one_for_one and has_classes and target.numel() == batch.rows:
-            return losses.BceWithLogits(type="bce_with_logits")
-        if has_classes or not (one_for_one or target.is_floating_point()):
-            return losses.CrossEntropy(type="cross_entropy")
-        return losses.Mse(type="mse")
+    def weights_ahead(self, batch: Batch) -> list[Scalar] | None:
+        return None
+
+    def _default(self, task: Task) -> Criterion:
+        if task.loss is None:
+            raise JobError(
+                "loss: the model returns its predictions and then a number, which may be its loss "
+                "or only a part of one. Set `loss: {type: model}` if it is, or name another loss"
+            )
+        return _criterion(_DEFAULTS[task.loss], "loss", self._device)
 
 
 class _DataTerm:
     """A term of a composite loss that looks at its own part of the output and the target."""
 
-    def __init__(self, config: losses.CompositeTerm, criterion: Criterion, field: str) -> None:
+    def __init__(
+        self,
+        config: losses.CompositeTerm,
+        criterion: Criterion,
+        field: str,
+        tasks: TaskResolver,
+        ignore_index: int | None,
+    ) -> None:
+        """`ignore_index` is the job's, which the term's own comes before."""
         self.config = config
-        self._criterion = criterion
-        self._field = field
+        self._criterion, self._field, self._tasks = criterion, field, tasks
+        own = getattr(config.loss, "ignore_index", targets.MASKED)
+        self._ignore_index = (
+            ignore_index if own == targets.MASKED and ignore_index is not None else own
+        )
+        if isinstance(criterion, PythonLoss):
+            tasks.expect_loss(criterion.function, config)
 
     def weight(self, batch: Batch) -> Scalar:
-        return self._criterion.weight(self._own(batch))
+        own = self._own(batch)
+        return self._criterion.weight(own, self._task(None, own))
 
     def term(self, output: Any, batch: Batch) -> Term:
         if self.config.output is not None:
             output = _part(output, self.config.output, f"{self._field}.output")
-        first, *others = self._criterion.terms(output, self._own(batch)).values()
+        own = self._own(batch)
+        first, *others = self._criterion.terms(output, own, self._task(output, own)).values()
         total = sum((other.total for other in others if other.coefficient), first.total)
         return Term(total, first.weight, self.config.weight)
+
+    def _task(self, output: Any, batch: Batch) -> Task:
+        task = self._tasks.resolve(output, batch, self.config)
+        if task.ignore_index == self._ignore_index:
+            return task
+        return replace(task, ignore_index=self._ignore_index)
 
     def _own(self, batch: Batch) -> Batch:
         key = self.config.target
@@ -144,22 +158,31 @@ class _Penalty:
 class _Composite:
     """The terms that look at data come first. Penalties borrow the first one's denominator."""
 
-    def __init__(self, config: losses.Composite, builder: _Builder) -> None:
+    def __init__(
+        self,
+        job: JobConfig,
+        config: losses.Composite,
+        model: nn.Module,
+        tasks: TaskResolver,
+        device: torch.device,
+    ) -> None:
+        self._tasks = tasks
         self._data: list[_DataTerm] = []
         self._penalties: list[tuple[losses.CompositeTerm, _Penalty]] = []
         modules = nn.ModuleList()
         for index, term in enumerate(config.terms):
             field = f"loss.terms.{index}"
             if isinstance(term.loss, losses.Penalty):
-                self._penalties.append((term, _Penalty(term.loss, builder.model, f"{field}.loss")))
+                self._penalties.append((term, _Penalty(term.loss, model, f"{field}.loss")))
             else:
-                criterion = builder.criterion(term.loss, f"{field}.loss")
-                self._data.append(_DataTerm(term, criterion, field))
+                criterion = _criterion(term.loss, f"{field}.loss", device)
+                self._data.append(_DataTerm(term, criterion, field, tasks, job.task.ignore_index))
                 if criterion.module is not None:
                     modules.append(criterion.module)
         self.module: nn.Module | None = modules if len(modules) else None
 
     def terms(self, output: Any, batch: Batch) -> dict[str, Term]:
+        self._tasks.resolve(output, batch)  # From the whole output, before any term sees a part.
         terms = {each.config.name: each.term(output, batch) for each in self._data}
         if len(self._data) > 1:
             for each in self._data:

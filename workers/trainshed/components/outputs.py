@@ -1,14 +1,11 @@
 """Finds the predictions and the losses in whatever a model returns."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from trainshed_core.errors import JobError
-
-_CAUSAL = re.compile("CausalLM|LMHeadModel")
 
 
 def fields_of(output: Any) -> Mapping[str, Any]:
@@ -52,6 +49,8 @@ def find_losses(output: Any) -> dict[str, Tensor]:
     if isinstance(output, Tensor):
         return {"loss": output} if output.ndim == 0 else {}
     fields = fields_of(output)
+    if has_trailing_loss(output):
+        return {"loss": next(filter(_is_number, output))}
     if not fields:
         return find_losses(output[0]) if isinstance(output, tuple | list) and output else {}
 
@@ -61,14 +60,16 @@ def find_losses(output: Any) -> dict[str, Tensor]:
     losses = {"loss": total} if isinstance(total, Tensor) else {}
     for name in sorted(fields, key=str):
         value = fields[name]
-        if isinstance(value, Tensor) and value.ndim == 0 and name != "loss_weight":
+        if _is_number(value) and name != "loss_weight":
             losses[str(name)] = value
     return losses
 
 
-def is_causal(thing: object) -> bool:
-    """Whether a Hugging Face model, or its output, predicts at each token the next one's label."""
-    return _CAUSAL.search(type(thing).__name__) is not None
+def has_trailing_loss(output: Any) -> bool:
+    """Whether the output is a plain tuple such as `(logits, loss)`, with one single number."""
+    if not isinstance(output, tuple | list) or fields_of(output) or not output:
+        return False
+    return not find_losses(output[0]) and sum(map(_is_number, output)) == 1
 
 
 def describe(value: Any) -> str:
@@ -83,3 +84,7 @@ def describe(value: Any) -> str:
 
 def _is_array(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0

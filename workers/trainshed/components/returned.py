@@ -7,21 +7,23 @@ from torch import Tensor, nn
 
 from trainshed.components import targets
 from trainshed.components.base import Scalar, Term
-from trainshed.components.criteria import Criterion, counted_labels, scalar
+from trainshed.components.criteria import Criterion, counted_labels
 from trainshed.components.outputs import (
     describe,
     fields_of,
     find_losses,
     find_predictions,
-    is_causal,
     predictions_of,
 )
 from trainshed.data.base import Batch
+from trainshed.task import Task
 from trainshed.usercode import call_factory
 from trainshed_core.config.base import Python
 from trainshed_core.errors import JobError
 
 _BROADCASTING = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
+_OF_YES_OR_NO = (nn.BCELoss, nn.BCEWithLogitsLoss)
+_OF_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 
 
 class Returned(Criterion):
@@ -40,7 +42,9 @@ class Returned(Criterion):
                 f"{self.field}: one batch gave the losses {self._names} and another {names}; "
                 "return the same names for every batch"
             )
-        if not isinstance(weight, Tensor) and weight == 0:
+        # On a GPU this waits, but a mean over nothing must stay out of the backward pass.
+        weight = float(weight)
+        if weight == 0:
             means = dict.fromkeys(means, _zero(output, means[names[0]]))
         if "loss" not in means:
             return {name: Term(_sum(mean, weight), weight) for name, mean in means.items()}
@@ -50,14 +54,12 @@ class Returned(Criterion):
             terms[name] = Term(_sum(mean.detach(), weight), weight, coefficient=0.0)
         return terms
 
-    def _given_weight(self, result: Any) -> Scalar | None:
+    def _given_weight(self, result: Any) -> float | None:
         given = fields_of(result).get("loss_weight")
         if given is None:
             return None
         if isinstance(given, Tensor) and given.numel() == 1:
-            given = scalar(given.detach().reshape(()))
-            if isinstance(given, Tensor):
-                return given
+            given = given.item()
         if not hasattr(given, "__float__") or isinstance(given, Tensor):
             raise JobError(f"{self.field}: `loss_weight` is {describe(given)}; return one number")
         if not 0 <= given < float("inf"):
@@ -69,65 +71,52 @@ class Returned(Criterion):
 
 
 class ModelLoss(Returned):
-    def __init__(self, field: str, causal: bool) -> None:
-        super().__init__(field)
-        self._causal = causal
-
-    def terms(self, output: Any, batch: Batch) -> dict[str, Term]:
+    def terms(self, output: Any, batch: Batch, task: Task) -> dict[str, Term]:
         means = find_losses(output)
         if not means:
             raise JobError(
                 f"{self.field}: `model` needs a model that returns its loss, and it returned "
-                f"{describe(output)}; return one number, or a mapping with `loss` or named losses"
+                f"{describe(output)}; return one number, a tuple with one, or a mapping with "
+                "`loss` or named losses"
             )
         weight = self._given_weight(output)
-        if weight is None:
-            weight = self._labels(batch, self._causal or is_causal(output), output)
-        return self._terms(means, weight, output)
+        return self._terms(means, self.weight(batch, task) if weight is None else weight, output)
 
-    def weight(self, batch: Batch) -> Scalar:
-        return self._labels(batch, self._causal, None)
-
-    def _labels(self, batch: Batch, causal: bool, output: Any) -> Scalar:
+    def weight(self, batch: Batch, task: Task) -> Scalar:
         """What Hugging Face models average over: unmasked class labels if any, else rows."""
         labels = batch.kwargs.get("labels")
-        if not isinstance(labels, Tensor) or labels.is_floating_point():
+        are_indices = isinstance(labels, Tensor) and not labels.is_floating_point()
+        if not are_indices or task.kind not in ("binary", "multiclass"):
             return batch.rows
-        logits = find_predictions(output)
-        if logits is not None and logits.shape[:-1].numel() != labels.numel():
-            return batch.rows
-        labels = targets.labels_of(batch, self.field, causal, targets.MASKED)
-        return counted_labels(labels, targets.MASKED, None)
+        return counted_labels(task.labels(batch, self.field), task.ignore_index, None)
 
 
 class PythonLoss(Returned):
     def __init__(self, config: Python, field: str, device: torch.device) -> None:
         super().__init__(field)
-        self._function = call_factory(config, field)
-        if not callable(self._function):
+        self.function = call_factory(config, field)
+        if not callable(self.function):
             raise JobError(
-                f"{field}: {config.factory} returned {describe(self._function)}; it must return "
+                f"{field}: {config.factory} returned {describe(self.function)}; it must return "
                 "a callable (output, target) -> loss"
             )
-        if isinstance(self._function, nn.Module):
-            self.module = self._function.to(device)
-        self._is_torchs = type(self._function).__module__ == nn.MSELoss.__module__
-        if self._is_torchs and getattr(self._function, "reduction", None) == "sum":
+        if isinstance(self.function, nn.Module):
+            self.module = self.function.to(device)
+        self._is_torchs = type(self.function).__module__ == nn.MSELoss.__module__
+        if self._is_torchs and getattr(self.function, "reduction", None) == "sum":
             raise JobError(
                 f"{field}: a loss with `reduction: sum` would change with the number of devices "
                 "and micro-batches; use the mean, which a composite loss's `weight` can scale"
             )
 
-    def terms(self, output: Any, batch: Batch) -> dict[str, Term]:
-        target = batch.target
+    def terms(self, output: Any, batch: Batch, task: Task) -> dict[str, Term]:
+        target = self._target(batch, task)
         if self._is_torchs:
             output = predictions_of(output)
-            if isinstance(self._function, _BROADCASTING):
+            if isinstance(self.function, _BROADCASTING + _OF_YES_OR_NO):
                 output = targets.widened(output)
-                target = targets.shaped_like(
-                    output, targets.target_of(batch, self.field), self.field
-                )
-        result = self._function(output, target)
+                target = targets.shaped_like(output, target, self.field)
+        result = self.function(output, target)
         means = {"loss": result} if isinstance(result, Tensor) else find_losses(fields_of(result))
         if not means:
             raise JobError(
@@ -135,25 +124,32 @@ class PythonLoss(Returned):
                 "mapping of named tensors that may have `loss_weight`"
             )
         weight = self._given_weight(result)
-        return self._terms(means, self.weight(batch) if weight is None else weight, output)
+        return self._terms(means, self.weight(batch, task) if weight is None else weight, output)
 
-    def weight(self, batch: Batch) -> Scalar:
+    def weight(self, batch: Batch, task: Task) -> Scalar:
         """Torch's losses for classes cannot return a `loss_weight`, but theirs is known."""
-        loss, labels = self._function, batch.target
-        of_classes = self._is_torchs and isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
-        if not (of_classes and loss.reduction == "mean" and isinstance(labels, Tensor)):
+        loss = self.function
+        if not (self._is_torchs and isinstance(loss, _OF_CLASSES) and loss.reduction == "mean"):
             return batch.rows
+        labels = self._target(batch, task)
         if labels.is_floating_point():
             return batch.rows
         return counted_labels(labels.long(), loss.ignore_index, loss.weight)
 
+    def _target(self, batch: Batch, task: Task) -> Any:
+        """The job's own loss shifts its labels itself. Torch's cannot."""
+        loss, target = self.function, batch.target
+        if self._is_torchs and isinstance(loss, _BROADCASTING + _OF_YES_OR_NO + _OF_CLASSES):
+            if getattr(loss, "pos_weight", None) is not None:
+                task.positive(self.field)
+            target = task.labels(batch, self.field)
+        return task.output_targets(target) if isinstance(target, Tensor) else target
 
-def _sum(mean: Tensor, weight: Scalar) -> Tensor:
+
+def _sum(mean: Tensor, weight: float) -> Tensor:
     mean = targets.widened(mean)
     if mean.ndim:
         mean = mean.mean()
-    if isinstance(weight, Tensor):
-        return torch.where(weight > 0, mean * weight, 0.0)
     return mean * weight
 
 

@@ -1,263 +1,234 @@
-"""What each built-in evaluator takes from a batch, and the metric that it feeds."""
+"""The built-in evaluators. Each keeps sums that add up over batches and ranks.
+
+They need no torchmetrics, whose import loads `transformers` wherever that is installed.
+"""
 
 import math
-from enum import IntEnum
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from trainshed.components import targets
-from trainshed.components.metrics import Metric, torchmetrics
-from trainshed.components.outputs import is_causal, predictions_of
+from trainshed.components.readings import SKIPPED, class_rows, of_positive_class, yes_or_no_rows
 from trainshed.data.base import Batch
+from trainshed.task import Task
 from trainshed_core.config import evaluators, losses
-from trainshed_core.errors import JobError
-
-_SKIPPED = -1
-"""The label that the classification metrics are told to leave out."""
-
-
-class Task(IntEnum):
-    BINARY = 0
-    MULTICLASS = 1
-    MULTILABEL = 2
-    NUMBERS = 3
-
-
-class Problem(NamedTuple):
-    """What sizes a metric. It travels with the state, since a rank with no rows cannot tell."""
-
-    task: Task
-    size: int
-
-
-Reading = tuple[Problem, tuple[Any, ...]]
-"""The kind of problem, and the arguments of the metric's `update`."""
 
 
 class Scorer:
-    """By default, its figure is the mean of the values that `read` gives."""
+    """By default, its figure is the mean of the values that `measure` gives."""
 
-    def __init__(self, field: str) -> None:
-        self.field = field
+    keeps_rows = False
+    """Whether the batches' tallies are joined along their first axis rather than added up."""
+    scores: str | None = None
+    """What it takes the task for: `classes` of any kind, or one such kind."""
 
-    def read(self, output: Any, batch: Batch) -> Reading:
+    def __init__(self, config: Any, loss: losses.TermLoss | None, field: str) -> None:
+        self.config, self.field = config, field
+
+    def tally(self, predictions: Tensor, batch: Batch, task: Task) -> Tensor:
+        """What one batch adds to the figure."""
+        values = self.measure(predictions, batch, task).double()
+        return torch.stack([values.sum(), values.new_full((), values.numel())])
+
+    def measure(self, predictions: Tensor, batch: Batch, task: Task) -> Tensor:
         raise NotImplementedError
 
-    def metric(self, problem: Problem) -> Metric:
-        # A NaN must show rather than be skipped, and fp32 stops counting at 16 million.
-        return torchmetrics.MeanMetric(nan_strategy="disable").set_dtype(torch.float64)
-
-    def value(self, metric: Metric) -> Any:
-        return metric.compute()
+    def value(self, tally: Tensor) -> Tensor:
+        return tally[0] / tally[1]
 
 
 class _OfClasses(Scorer):
+    scores = "classes"
+
     def __init__(self, config: evaluators.OfClasses, loss: losses.TermLoss | None, field: str):
-        super().__init__(field)
-        of_loss = loss.ignore_index if isinstance(loss, losses.CrossEntropy) else targets.MASKED
-        self._masked = of_loss if config.ignore_index is None else config.ignore_index
-        self._many_labels = isinstance(loss, losses.BceWithLogits | losses.Hinge)
-        self._from_logits = config.from_logits
+        super().__init__(config, loss, field)
         self._threshold = getattr(config, "threshold", 0.5)
+        self._overrides: dict[str, Any] = {}
+        if config.ignore_index is not None:
+            self._overrides["ignore_index"] = config.ignore_index
+        if not config.from_logits:
+            self._overrides["outputs"] = "probabilities"
 
-    def _rows(self, output: Any, batch: Batch) -> tuple[Problem, Tensor, Tensor]:
-        """Logits and class indices of what counts; in a multilabel problem, with some skipped."""
-        logits = targets.widened(predictions_of(output))
-        labels = targets.labels_of(batch, self.field, is_causal(output), self._masked)
-        width = logits.shape[-1] if logits.ndim > 1 else 1
-        if width == 1 or (self._many_labels and targets.fits(logits, labels)):
-            labels = targets.shaped_like(logits, labels, self.field).reshape(-1, width)
-            counted = labels != self._masked
-            if (wrong := labels[counted & (labels != -1) & ((labels < 0) | (labels > 1))]).numel():
-                raise JobError(
-                    f"{self.field}: the target {wrong[0].item():g} is not a yes or a no; give the "
-                    "model an output for each class, or for numbers use `mae`, `rmse` or `r2`"
-                )
-            yes = torch.where(counted, (labels > 0.5).long(), _SKIPPED)
-            task = Task.BINARY if width == 1 else Task.MULTILABEL
-            return Problem(task, width), logits.reshape(-1, width), yes
+    def tally(self, predictions: Tensor, batch: Batch, task: Task) -> Tensor:
+        own = replace(task, **self._overrides) if self._overrides else task
+        return self._tally(targets.widened(predictions), batch, own)
 
-        logits, labels = targets.class_rows(logits, labels, self.field)
-        if labels.ndim > 1:
-            labels = labels.argmax(1)
-        elif not (counted := labels != self._masked).all():
-            logits, labels = logits[counted], labels[counted]
-        targets.check_labels(labels, logits.shape[1], None, self.field)
-        return Problem(Task.MULTICLASS, logits.shape[1]), logits, labels
+    def _tally(self, predictions: Tensor, batch: Batch, task: Task) -> Tensor:
+        return super().tally(predictions, batch, task)
 
-    def _probabilities(self, problem: Problem, logits: Tensor) -> Tensor:
-        # Left to itself, torchmetrics guesses for each batch whether it was given logits.
-        if not self._from_logits:
-            return logits.clamp(0, 1)
-        return logits.softmax(1) if problem.task is Task.MULTICLASS else logits.sigmoid()
-
-    def _decisions(self, problem: Problem, logits: Tensor) -> Tensor:
-        """The decisions at the threshold, in the shape of the labels."""
-        chances = self._probabilities(problem, logits)
-        if problem.task is Task.MULTICLASS:
-            if problem.size != 2:
-                raise JobError(
-                    f"{self.field}: it scores yes-or-no targets, and the model has "
-                    f"{problem.size} classes; use `accuracy`, or `f1` with `average: macro`"
-                )
-            chances = chances[:, 1]
-        return (chances > self._threshold).long()
-
-    def _hits(self, problem: Problem, logits: Tensor, labels: Tensor) -> Tensor:
-        return (self._decisions(problem, logits) == labels)[labels != _SKIPPED].double()
-
-    def _options(self, problem: Problem) -> dict[str, Any]:
-        return {
-            "task": problem.task.name.lower(),
-            "num_classes": problem.size,
-            "num_labels": problem.size,
-            "ignore_index": None if problem.task is Task.MULTICLASS else _SKIPPED,
-            "validate_args": False,
-        }
+    def _hits(self, predictions: Tensor, batch: Batch, task: Task) -> Tensor:
+        """For each yes or no, whether the threshold decides it rightly."""
+        if self._threshold == 0.5:
+            task = task.with_any_positive()
+        if task.kind == "multilabel":  # Every label counts alike, on whichever axis.
+            task = replace(task, class_axis=-1)
+        chances, truth = of_positive_class(predictions, batch, task, self.field)
+        return ((chances > self._threshold) == truth)[truth != SKIPPED]
 
 
 class _Accuracy(_OfClasses):
-    def read(self, output: Any, batch: Batch) -> Reading:
-        problem, logits, labels = self._rows(output, batch)
-        if problem.task is Task.MULTICLASS:
-            return problem, ((logits.argmax(1) == labels).double(),)
-        return problem, (self._hits(problem, logits, labels),)
+    def measure(self, predictions: Tensor, batch: Batch, task: Task) -> Tensor:
+        if task.kind != "multiclass":
+            return self._hits(predictions, batch, task)
+        scores, labels = class_rows(predictions, batch, task, self.field)
+        return scores.argmax(1) == labels
 
 
 class _BinaryAccuracy(_OfClasses):
-    def __init__(self, config: evaluators.BinaryAccuracy, loss: losses.TermLoss | None, field: str):
-        super().__init__(config, loss, field)
-        self._many_labels = not isinstance(loss, losses.CrossEntropy)
+    scores = "multilabel"
 
-    def read(self, output: Any, batch: Batch) -> Reading:
-        problem, logits, labels = self._rows(output, batch)
-        return problem, (self._hits(problem, logits, labels),)
+    def measure(self, predictions: Tensor, batch: Batch, task: Task) -> Tensor:
+        return self._hits(predictions, batch, task)
 
 
-class _OfManyClasses(_OfClasses):
-    def _rows(self, output: Any, batch: Batch) -> tuple[Problem, Tensor, Tensor]:
-        problem, logits, labels = super()._rows(output, batch)
-        if problem.task is not Task.MULTICLASS:
-            raise JobError(
-                f"{self.field}: it needs a logit for each class and one class for each label; "
-                "for yes-or-no targets use `binary_accuracy`"
-            )
-        return problem, logits, labels
+class _TopKAccuracy(_OfClasses):
+    scores = "multiclass"
+
+    def measure(self, predictions: Tensor, batch: Batch, task: Task) -> Tensor:
+        scores, labels = class_rows(predictions, batch, task, self.field)
+        best = scores.topk(min(self.config.k, scores.shape[1]), dim=1).indices
+        return (best == labels[:, None]).any(1)
 
 
-class _TopKAccuracy(_OfManyClasses):
-    def __init__(self, config: evaluators.TopKAccuracy, loss: losses.TermLoss | None, field: str):
-        super().__init__(config, loss, field)
-        self._k = config.k
+class _Perplexity(_OfClasses):
+    scores = "multiclass"
 
-    def read(self, output: Any, batch: Batch) -> Reading:
-        problem, logits, labels = self._rows(output, batch)
-        best = logits.topk(min(self._k, problem.size), dim=1).indices
-        return problem, ((best == labels[:, None]).any(1).double(),)
+    def measure(self, predictions: Tensor, batch: Batch, task: Task) -> Tensor:
+        scores, labels = class_rows(predictions, batch, task, self.field)
+        logits = task.class_logits(scores, self.field)
+        return functional.cross_entropy(logits, labels, reduction="none")
 
-
-class _Perplexity(_OfManyClasses):
-    """Not torchmetrics' own, whose softmax underflows to an infinite result on one bad token."""
-
-    def read(self, output: Any, batch: Batch) -> Reading:
-        problem, logits, labels = self._rows(output, batch)
-        logits = logits if self._from_logits else logits.log()
-        return problem, (functional.cross_entropy(logits, labels, reduction="none").double(),)
-
-    def value(self, metric: Metric) -> Any:
-        return metric.compute().exp()
+    def value(self, tally: Tensor) -> Tensor:
+        return super().value(tally).exp()
 
 
 class _F1(_OfClasses):
-    def __init__(self, config: evaluators.F1, loss: losses.TermLoss | None, field: str):
-        super().__init__(config, loss, field)
-        self._binary = config.average == "binary"
-        self._average = config.average
+    """A class that is neither in the labels nor ever predicted has no F1, and is left out."""
 
-    def read(self, output: Any, batch: Batch) -> Reading:
-        problem, logits, labels = self._rows(output, batch)
-        if problem.task is Task.MULTICLASS and not self._binary:
-            return problem, (logits.argmax(1), labels)
-        pair = self._decisions(problem, logits), labels
-        return Problem(Task.BINARY, 1) if self._binary else problem, pair
+    def _tally(self, predictions: Tensor, batch: Batch, task: Task) -> Tensor:
+        """For each class, how often it is rightly predicted, predicted, and the label."""
+        is_binary = self.config.average == "binary"
+        if task.kind == "multiclass" and not is_binary:
+            scores, labels = class_rows(predictions, batch, task, self.field)
+            chosen = scores.argmax(1)
+            counted = labels[chosen == labels], chosen, labels
+            return torch.stack([each.bincount(minlength=scores.shape[1]) for each in counted])
+        chances, truth = of_positive_class(predictions, batch, task, self.field)
+        chosen, actual = (chances > self._threshold) & (truth != SKIPPED), truth == 1
+        counts = torch.stack([chosen & actual, chosen, actual]).sum(1)
+        return counts.sum(1, keepdim=True) if is_binary else counts
 
-    def metric(self, problem: Problem) -> Metric:
-        average = None if self._average == "binary" else self._average
-        return torchmetrics.F1Score(average=average, **self._options(problem))
+    def value(self, tally: Tensor) -> Tensor:
+        if self.config.average == "micro":
+            tally = tally.sum(1, keepdim=True)
+        right, chosen, actual = tally[:, tally.sum(0) > 0].double()
+        weights = actual if self.config.average == "weighted" else torch.ones_like(actual)
+        scores: Tensor = 2 * right / (chosen + actual)
+        return (scores * weights).sum() / weights.sum().clamp(min=1)
 
 
 class _Auroc(_OfClasses):
-    def __init__(self, config: evaluators.Auroc, loss: losses.TermLoss | None, field: str):
-        super().__init__(config, loss, field)
-        self._average = config.average
+    """A class that no row has, or that every row has, has no curve, and is left out."""
 
-    def read(self, output: Any, batch: Batch) -> Reading:
-        problem, logits, labels = self._rows(output, batch)
+    keeps_rows = True
+
+    def _tally(self, predictions: Tensor, batch: Batch, task: Task) -> Tensor:
+        """As (n, classes, 2): what ranks the rows for each class, and whether they have it."""
         # In fp32, confident predictions would round to ties.
-        return problem, (self._probabilities(problem, logits.double()), labels)
+        predictions = predictions.double()
+        if task.kind != "multiclass":  # A sigmoid would not change the order.
+            return torch.stack(yes_or_no_rows(predictions, batch, task, self.field), dim=2)
+        scores, labels = class_rows(predictions, batch, task, self.field)
+        if task.scale(self.field) == "logits":
+            scores = scores.log_softmax(1)
+        return torch.stack([scores, functional.one_hot(labels, scores.shape[1])], dim=2)
 
-    def metric(self, problem: Problem) -> Metric:
-        return torchmetrics.AUROC(average=self._average, **self._options(problem))
+    def value(self, tally: Tensor) -> Tensor:
+        areas, weights = [], []
+        for scores, truth in tally.permute(1, 2, 0):
+            yes, no = scores[truth == 1], scores[truth == 0].sort().values
+            if len(yes) and len(no):
+                # The share of pairs in which the yes ranks above the no. A tie counts half.
+                below = torch.searchsorted(no, yes) + torch.searchsorted(no, yes, right=True)
+                area = below.sum().item() / (2 * len(yes) * len(no))
+                areas.append(math.nan if scores.isnan().any() else area)
+                weights.append(len(yes) if self.config.average == "weighted" else 1)
+        total = tally.new_tensor(areas) @ tally.new_tensor(weights)
+        return total / sum(weights)
 
 
 class _OfNumbers(Scorer):
     def __init__(self, config: evaluators.Named, loss: losses.TermLoss | None, field: str):
-        super().__init__(field)
+        super().__init__(config, loss, field)
         levels = loss.quantile if isinstance(loss, losses.Quantile) else None
         self._levels = levels if isinstance(levels, list) and len(levels) > 1 else None
 
-    def read(self, output: Any, batch: Batch) -> Reading:
+    def _pair(self, predictions: Tensor, batch: Batch, task: Task) -> Sequence[Tensor]:
         """Both as (n, outputs). Of several quantiles, the one nearest the median counts."""
-        predictions = predictions_of(output).double()
-        target = targets.target_of(batch, self.field)
+        predictions = predictions.double()
+        target = task.output_targets(task.labels(batch, self.field))
         if levels := self._levels:
             quantiles, _ = targets.quantile_rows(predictions, target, len(levels), self.field)
             middle = levels.index(min(levels, key=lambda level: abs(level - 0.5)))
             predictions = quantiles[:, middle].reshape(target.shape)
         target = targets.shaped_like(predictions, target, self.field)
         width = target.shape[-1] if target.ndim == 2 else 1
-        pair = tuple(each.reshape(-1, width).contiguous() for each in (predictions, target))
-        return Problem(Task.NUMBERS, width), pair
+        return predictions.reshape(-1, width), target.reshape(-1, width)
 
 
 class _Mae(_OfNumbers):
-    def metric(self, problem: Problem) -> Metric:
-        return torchmetrics.MeanAbsoluteError().set_dtype(torch.float64)
+    def measure(self, predictions: Tensor, batch: Batch, task: Task) -> Tensor:
+        predictions, target = self._pair(predictions, batch, task)
+        return (predictions - target).abs()
 
 
-class _Rmse(_OfNumbers):
-    def metric(self, problem: Problem) -> Metric:
-        return torchmetrics.MeanSquaredError(squared=False).set_dtype(torch.float64)
+class _Rmse(_Mae):
+    def measure(self, predictions: Tensor, batch: Batch, task: Task) -> Tensor:
+        return super().measure(predictions, batch, task).square()
+
+    def value(self, tally: Tensor) -> Tensor:
+        return super().value(tally).sqrt()
 
 
 class _R2(_OfNumbers):
-    def metric(self, problem: Problem) -> Metric:
-        return torchmetrics.R2Score().set_dtype(torch.float64)
+    keeps_rows = True
 
-    def value(self, metric: Metric) -> Any:
-        rows: Any = metric.total
-        return metric.compute() if rows > 1 else math.nan
+    def tally(self, predictions: Tensor, batch: Batch, task: Task) -> Tensor:
+        """One row for the batch. Sums of squares about 0 would cancel for large targets."""
+        predictions, target = self._pair(predictions, batch, task)
+        variance, mean = torch.var_mean(target, 0, correction=0)
+        error = (predictions - target).square().mean(0)
+        return torch.stack([torch.full_like(mean, len(target)), mean, variance, error])[None]
+
+    def value(self, tally: Tensor) -> Tensor:
+        rows, means, variances, errors = tally.unbind(1)
+        if rows[:, 0].sum() < 2:
+            return torch.tensor(math.nan)
+        offsets = means - means[0]
+        offsets -= (rows * offsets).sum(0) / rows.sum(0)
+        spread, error = (rows * (variances + offsets.square())).sum(0), (rows * errors).sum(0)
+        # As in scikit-learn, a constant target scores 1 if it is met exactly, and otherwise 0.
+        return torch.where(spread == 0, (error == 0).double(), 1 - error / spread).mean()
 
 
 class _Coverage(_OfNumbers):
-    def read(self, output: Any, batch: Batch) -> Reading:
+    def measure(self, predictions: Tensor, batch: Batch, task: Task) -> Tensor:
         if not (levels := self._levels):
-            problem, (predictions, target) = super().read(output, batch)
-            return problem, ((target < predictions).double(),)
+            predictions, target = self._pair(predictions, batch, task)
+            return target < predictions
         quantiles, target = targets.quantile_rows(
-            predictions_of(output).double(),
-            targets.target_of(batch, self.field),
-            len(levels),
-            self.field,
+            predictions.double(), task.labels(batch, self.field), len(levels), self.field
         )
         low, high = (quantiles[:, levels.index(pick(levels)), None] for pick in (min, max))
-        return Problem(Task.NUMBERS, 1), (((low <= target) & (target <= high)).double(),)
+        return (low <= target) & (target <= high)
 
 
-_SCORERS: dict[str, Any] = {
+SCORERS: dict[str, type[Scorer]] = {
     "accuracy": _Accuracy,
     "top_k_accuracy": _TopKAccuracy,
     "binary_accuracy": _BinaryAccuracy,
@@ -269,9 +240,3 @@ _SCORERS: dict[str, Any] = {
     "r2": _R2,
     "coverage": _Coverage,
 }
-
-
-def build_scorer(config: evaluators.Named, loss: losses.LossConfig | None, field: str) -> Scorer:
-    """The loss says what the outputs mean, and which labels are ignored."""
-    scorer: Scorer = _SCORERS[config.type](config, losses.main_loss(loss), field)
-    return scorer

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from trainshed.components.outputs import describe
 from trainshed.data.base import Batch
@@ -24,14 +23,6 @@ def target_of(batch: Batch, field: str) -> Tensor:
     raise JobError(f"{field}: the target is {describe(target)}; it must be one tensor of numbers")
 
 
-def labels_of(batch: Batch, field: str, causal: bool, masked: int) -> Tensor:
-    """The target; for a `causal` model that was given `labels`, those of the next tokens."""
-    labels = target_of(batch, field)
-    if causal and labels.ndim == 2 and "labels" in batch.kwargs:
-        return functional.pad(labels[:, 1:], (0, 1), value=masked)
-    return labels
-
-
 def widened(output: Tensor) -> Tensor:
     """`output` in at least fp32, as a sum over a batch needs."""
     return output if output.dtype in (torch.float32, torch.float64) else output.float()
@@ -40,6 +31,18 @@ def widened(output: Tensor) -> Tensor:
 def fits(output: Tensor, target: Tensor) -> bool:
     """Whether the shapes differ in nothing but axes of length 1."""
     return output.shape == target.shape or _long_axes(output.shape) == _long_axes(target.shape)
+
+
+def fits_without(output: Tensor, axis: int, target: Tensor) -> bool:
+    """Whether the target has one label for each place of the output, with the classes on `axis`."""
+    if output.ndim < 2:
+        return False
+    return _long_axes(output.movedim(axis, -1).shape[:-1]) == _long_axes(target.shape)
+
+
+def has_one_output(output: Tensor) -> bool:
+    """Whether there is one number for each row, token or pixel."""
+    return output.ndim == 1 or output.shape[1] == 1 or (output.ndim == 3 and output.shape[2] == 1)
 
 
 def shaped_like(output: Tensor, target: Tensor, field: str) -> Tensor:
@@ -55,21 +58,28 @@ def shaped_like(output: Tensor, target: Tensor, field: str) -> Tensor:
     return target if target.dtype == output.dtype else target.to(output.dtype)
 
 
-def class_rows(logits: Tensor, target: Tensor, field: str) -> tuple[Tensor, Tensor]:
+def class_rows(logits: Tensor, target: Tensor, axis: int, field: str) -> tuple[Tensor, Tensor]:
     """Logits as (n, classes), with n class indices or with (n, classes) soft labels."""
     if logits.ndim == 2 and target.dtype == torch.int64 and target.shape == logits.shape[:1]:
         return logits, target
-    if logits.ndim >= 2:
-        if target.shape == logits.shape:
-            return logits.flatten(0, -2), target.flatten(0, -2).to(logits.dtype)
-        # Sequence models put the classes last, and torch's image models second.
-        for candidate in (logits, logits.movedim(1, -1)):
-            if _long_axes(candidate.shape[:-1]) == _long_axes(target.shape):
-                return candidate.flatten(0, -2), as_indices(target.reshape(-1), field)
+    if logits.ndim >= 2 and target.shape == logits.shape:
+        return as_rows(logits, axis), as_rows(target, axis).to(logits.dtype)
+    if fits_without(logits, axis, target):
+        return as_rows(logits, axis), as_indices(target.reshape(-1), field)
+    if fits_without(logits, -axis, target):
+        raise JobError(
+            f"{field}: {_shapes(logits, target)}, so the classes are not on axis {axis} as the "
+            "task has it; correct `task.class_axis`, or return one layout for every batch"
+        )
     raise JobError(
         f"{field}: {_shapes(logits, target)}; the output needs one more axis than the labels, "
         "with a logit for each class"
     )
+
+
+def as_rows(values: Tensor, axis: int) -> Tensor:
+    """`values` as (n, classes), where the classes are on `axis`."""
+    return values.movedim(axis, -1).flatten(0, -2)
 
 
 def quantile_rows(output: Tensor, target: Tensor, levels: int, field: str) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from trainshed.data.array_source import ArraySource, as_floats
 from trainshed.data.base import Data, DataInfo
 from trainshed.data.files import LocalFile
 from trainshed.data.npy import as_tensor
+from trainshed.data.predictions import Predictions
 from trainshed.data.request import Request
 from trainshed.data.targets import Targets, describe, encode
 from trainshed_core.config.models import Cnn, Mlp
@@ -45,7 +46,7 @@ def array_data(splits: dict[str, Arrays], request: Request) -> Data:
         if split != "predict" and (targets := arrays.targets):
             target = as_tensor(encode(targets, info.classes, request))
         sources[split] = ArraySource((as_tensor(arrays.x),), target, prepare[split])
-    return request.data(request.with_held_out(sources), info, request.predictions(info))
+    return request.data(request.with_held_out(sources), info, Predictions())
 
 
 def _check(arrays: Arrays, split: str, request: Request) -> None:

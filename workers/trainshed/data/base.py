@@ -1,11 +1,13 @@
 """What the loop sees of a job's data."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
+
+if TYPE_CHECKING:
+    from trainshed.data.predictions import Predictions
 
 
 @dataclass(slots=True)
@@ -109,5 +111,5 @@ class Data:
     info: DataInfo
     fitted: dict[str, Any]
     """JSON values learnt from the training rows, such as scaling. They travel with the model."""
-    write_predictions: Callable[[Iterable[torch.Tensor], Path], None]
-    """Writes the model's outputs for `predict`, given in row order, to files in a folder."""
+    predictions: "Predictions"
+    """Makes files of the model's outputs for `predict`."""

@@ -94,7 +94,7 @@ def load(request: Request) -> Data:
         sources["train"] = sources["train"].select(held[0])
         sources["validation"] = source_of("train", "validation").select(held[1])
     info = DataInfo(_input_shape(sources[first]), len(classes) if classes else None, classes)
-    predictions = Predictions(classes, keys=lambda: {"file": folders["predict"].files.names})
+    predictions = Predictions(keys=lambda: {"file": folders["predict"].files.names})
     images = {"mode": mode, "size": size and [*size], "keep_depth": keep_depth}
     return request.data(sources, info, predictions, images=images)
 

@@ -13,6 +13,7 @@ from trainshed.data.collation import Collator
 from trainshed.data.dataset_source import DatasetSource
 from trainshed.data.files import locate
 from trainshed.data.npy import check_finite
+from trainshed.data.predictions import Predictions
 from trainshed.data.ranks import gather
 from trainshed.data.request import Request
 from trainshed.data.stream_source import StreamSource
@@ -52,15 +53,13 @@ def load(request: Request) -> Data:
             f"data.factory: for {request.config.operation} it must return a dataset, "
             f"or a mapping with `{needed}`"
         )
-    info, labelled = request.fitted_info, bool(request.fitted.get("labelled"))
+    info = request.fitted_info
     if info is None:
         first = _first_batch(next(iter(sources.values())), request)
         names = made.get("classes") or getattr(made.get("train"), "classes", None)
         info = _describe(sources, first, names, request)
-        labelled = isinstance(first.target, torch.Tensor) and first.target.dtype == torch.int64
     _check_arrays(sources, info, request)
-    fitted = {"labelled": labelled, "may_shard": _may_shard(request)}
-    return request.data(with_held_out, info, request.predictions(info, labelled), **fitted)
+    return request.data(with_held_out, info, Predictions(), may_shard=_may_shard(request))
 
 
 def _call_factory(request: Request) -> Mapping[str, Any]:

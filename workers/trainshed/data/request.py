@@ -15,6 +15,7 @@ from trainshed_core.config.base import Python
 from trainshed_core.config.data import DataConfig
 from trainshed_core.config.job import JobConfig
 from trainshed_core.config.losses import Composite, Penalty, main_loss
+from trainshed_core.config.task import DEFAULT_LOSSES
 from trainshed_core.errors import JobError
 
 NUMBER_LOSSES = ("mse", "l1", "huber", "quantile")
@@ -75,11 +76,13 @@ class Request:
             terms = [term for term in loss.terms if not isinstance(term.loss, Penalty)]
             if len(terms) > 1 or terms[0].target is not None:
                 return loss.type
-        return main.type if (main := main_loss(loss)) else None
+        return main.type if (main := main_loss(loss)) else DEFAULT_LOSSES.get(self.config.task.kind)
 
     @property
     def ignore_index(self) -> int:
-        return getattr(main_loss(self.config.loss), "ignore_index", -100)
+        of_loss = getattr(main_loss(self.config.loss), "ignore_index", -100)
+        of_task = self.config.task.ignore_index
+        return of_task if of_loss == -100 and of_task is not None else of_loss
 
     @property
     def task(self) -> str:
@@ -124,11 +127,6 @@ class Request:
             return sources
         return {**sources, "train": train.select(rows[0]), "validation": train.select(rows[1])}
 
-    def predictions(self, info: DataInfo, labelled: bool = False) -> Predictions:
-        """Soft labels, and labels that were not all read, make classes without names."""
-        unnamed = self.loss == "cross_entropy" or (labelled and self.loss is None)
-        return Predictions(info.classes or (() if unnamed else None))
-
     def data(
         self,
         sources: Mapping[str, BatchSource],
@@ -144,4 +142,4 @@ class Request:
             "split_seed": self.split_seed,
         }
         train, validation, predict = map(sources.get, ("train", "validation", "predict"))
-        return Data(train, validation, predict, info, shared | fitted, predictions.write)
+        return Data(train, validation, predict, info, shared | fitted, predictions)

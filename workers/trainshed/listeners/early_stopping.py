@@ -15,7 +15,7 @@ class EarlyStopping(Watcher):
     def __init__(self, config: EarlyStoppingConfig, job: JobConfig, field: str) -> None:
         super().__init__(config, field)
         self._config = config
-        self.mode = mode_of(config, job)
+        self.mode = mode_of(config, job, field)
         self.best = math.inf if self.mode == "min" else -math.inf
         self.stalled = 0
         """How many values in a row have not improved on the best."""

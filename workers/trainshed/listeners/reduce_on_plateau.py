@@ -17,7 +17,7 @@ class ReduceOnPlateau(Watcher):
     def __init__(self, config: ReduceOnPlateauConfig, job: JobConfig, field: str) -> None:
         super().__init__(config, field)
         self._config = config
-        self.mode = mode_of(config, job)
+        self.mode = mode_of(config, job, field)
         self.best = math.inf if self.mode == "min" else -math.inf
         self.stalled = 0
         self.cooling = 0

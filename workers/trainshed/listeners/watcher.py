@@ -10,8 +10,8 @@ from trainshed_core.config.listeners import Improving, Watching
 from trainshed_core.errors import JobError, did_you_mean
 
 
-def mode_of(config: Improving, job: JobConfig) -> Literal["min", "max"]:
-    return config.mode or ("max" if higher_is_better(job, config.metric) else "min")
+def mode_of(config: Improving, job: JobConfig, field: str) -> Literal["min", "max"]:
+    return config.mode or ("max" if higher_is_better(job, config.metric, field) else "min")
 
 
 class Watcher(Listener):

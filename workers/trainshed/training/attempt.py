@@ -134,7 +134,7 @@ class _Attempt:
         run.optimizers = {name: each.optimizer for name, each in optimizers.by_name.items()}
         run.averaged_weights = ema.applied
 
-        forward = Forward(modules.model, job.loss, config, job.precision, run.device)
+        forward = Forward(modules.model, job.loss, job.tasks, config, job.precision, run.device)
         losses = LossRecord(state, run)
         parts = hooks, forward, optimizers, batches, losses, in_step
         step: TrainStep = OwnStep(job.step, *parts) if job.step else DefaultStep(*parts)
@@ -245,7 +245,8 @@ class _Attempt:
         return Validator(
             run,
             Pass(hooks, score, batches, operation, self._signals, self._reporter),
-            build_evaluators(config, job.data.info, run.device),
+            build_evaluators(config, job.tasks, run.device),
+            job.tasks,
             self._collectives,
             sums_terms=own is None,
         )
@@ -253,7 +254,7 @@ class _Attempt:
     def _apply(self, job: Job, hooks: Hooks) -> Finished | Suspended:
         """Evaluate or predict. Neither keeps a checkpoint, so a suspended one starts again."""
         config, run, at = job.config, hooks.run, hooks.run.at
-        forward = Forward(run.model, job.loss, config, job.precision, run.device)
+        forward = Forward(run.model, job.loss, job.tasks, config, job.precision, run.device)
         validator = self._build_validator(job, hooks, forward) if job.loss else None
         self._restorer.set_generators(run.device)
         self._reporter.progress = Progress(at, 0.0, None)
@@ -270,7 +271,7 @@ class _Attempt:
             else:
                 batches = Batches(job.data.predict, config, self._collectives, training=False)
                 rows = Pass(hooks, forward, batches, at.operation, self._signals, self._reporter)
-                predict(run, rows, job.data, self._collectives)
+                predict(run, rows, job.data, job.tasks, self._collectives)
         except SuspendedMidwayError:
             return Suspended()
         hooks.call_hook("on_train_end", at)

@@ -10,6 +10,7 @@ from torch import nn
 
 from trainshed.components.base import Loss, Term
 from trainshed.data.base import Batch
+from trainshed.task.resolver import TaskResolver
 from trainshed.torch_private import is_compiler_error
 from trainshed.training.compiling import compiled
 from trainshed.training.failure import is_device_error, is_out_of_memory
@@ -26,12 +27,14 @@ class Forward:
         self,
         model: nn.Module,
         loss: Loss | None,
+        tasks: TaskResolver,
         config: JobConfig,
         precision: Precision,
         device: torch.device,
     ) -> None:
         """`loss` is None for inference."""
-        self.loss, self.precision = loss, precision
+        self.loss, self.tasks, self.precision = loss, tasks, precision
+        self._uncompiled = model
         self._model: Callable[..., Any] = compiled(model, config, device)
         self._channels_last = config.memory_format == "channels_last"
         self._proven = False
@@ -40,13 +43,16 @@ class Forward:
         guard = _unexplained if self._proven else explained
         batch = self.in_memory_format(batch)
         terms = {}
+        model = self._uncompiled if self.tasks.watches else self._model
         with self.precision.autocast():
-            with guard("model", batch):
-                output = self._model(*batch.args, **batch.kwargs)
-            if self.loss is not None:
+            with guard("model", batch), self.tasks.watching():
+                output = model(*batch.args, **batch.kwargs)
+            if self.loss is None:
+                self.tasks.resolve(output, batch)
+            else:
                 with guard("loss", batch):
                     terms = self.loss.terms(output, batch)
-        self._proven = True
+        self._proven = model is self._model
         return output, terms
 
     def in_memory_format(self, batch: Batch) -> Batch:

@@ -1,12 +1,14 @@
 """Inference: one prediction for each row, in order."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 
 from trainshed.components.outputs import predictions_of
 from trainshed.data.base import Batch, Data
+from trainshed.task.resolver import TaskResolver
 from trainshed.training.collectives import Collectives
 from trainshed.training.passes import SYNC_EVERY_BATCHES, Pass
 from trainshed.training.run import RankRun
@@ -18,11 +20,17 @@ _Part = tuple[list[torch.Tensor], list[int]]
 
 
 @torch.no_grad()
-def predict(run: RankRun, batches: Pass, data: Data, collectives: Collectives) -> None:
+def predict(
+    run: RankRun, batches: Pass, data: Data, tasks: TaskResolver, collectives: Collectives
+) -> None:
     """Rank 0 writes the outputs in row order, and holds only a few batches of them at a time."""
     outputs = _in_row_order(batches, run.at, collectives)
     if run.rank == 0:
-        data.write_predictions(outputs, run.artifact_dir)
+        if (first := next(outputs, None)) is None:
+            raise JobError("data.predict: it has no rows")
+        # Rank 0 has resolved it already, unless a stream gave it no rows.
+        task = tasks.resolve(first, Batch((), {}, None, len(first)))
+        data.predictions.write(chain([first], outputs), run.artifact_dir, task)
     for _ in outputs:
         pass
 

@@ -1,12 +1,12 @@
 """Imports and warms what attempts need, once, in the process that forks them."""
 
 from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 import torch
 from torch import nn
 
-from trainshed.components.metrics import torchmetrics
 from trainshed.training.packing import from_bytes, to_bytes
 
 _IMPORTED_ON_FIRST_USE = (
@@ -22,8 +22,10 @@ def preload() -> None:
         import_module(module)
     torch.set_num_threads(1)
     from_bytes(to_bytes([torch.zeros(1), np.zeros(1)], "a warm-up"))
-    # Its first metric reads the versions of several packages from the disk.
-    torchmetrics.MeanMetric()
+    # Torchmetrics imports `transformers` where it can, which reads HF_HOME before a job sets it.
+    if find_spec("transformers") is None:
+        # Its first metric reads the versions of several packages from the disk.
+        import_module("torchmetrics").MeanMetric()
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(), nn.Flatten(), nn.Linear(2, 2))
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     loss = nn.functional.cross_entropy(model(torch.zeros(2, 1, 3, 3)), torch.arange(2))

@@ -9,13 +9,15 @@ from torch import nn
 from trainshed.components.base import Loss
 from trainshed.components.initializers import initialize
 from trainshed.components.losses import build_loss
-from trainshed.components.models import build_model
+from trainshed.components.models import build_model, recipe
 from trainshed.data.base import Data, DataInfo
 from trainshed.data.load import load_data
+from trainshed.data.predictions import Predictions
 from trainshed.generators import seed_all
 from trainshed.listener import Listener
 from trainshed.listeners.build import build_listeners
 from trainshed.step import Step
+from trainshed.task.resolver import TaskResolver
 from trainshed.training.batches import Batches
 from trainshed.training.checkpoints.loading import some_of
 from trainshed.training.checkpoints.restorer import CheckpointRestorer
@@ -24,11 +26,10 @@ from trainshed.training.forward import explained
 from trainshed.training.modes import in_eval_mode, prepare_for_training, set_modes
 from trainshed.training.modules import JobModules
 from trainshed.training.precision import Precision
+from trainshed.training.validation import validates_itself
 from trainshed.usercode import call_factory
 from trainshed_core.config import JobConfig
 from trainshed_core.errors import JobError
-
-_NO_DATA = Data(None, None, None, DataInfo(None, None, None), {}, lambda outputs, folder: None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,7 @@ class Job:
     config: JobConfig
     data: Data
     modules: JobModules
+    tasks: TaskResolver
     loss: Loss | None
     """None for inference."""
     precision: Precision
@@ -55,7 +57,9 @@ def build_job(
     """Each factory draws what it would in a script that seeds the generators and then calls it."""
     device = collectives.device
     seed_all(config.seed, device)
-    data = load_data(config, restorer.fitted, cache_dir) if config.data else _NO_DATA
+    data = Data(None, None, None, DataInfo(None, None, None), {}, Predictions())
+    if config.data:
+        data = load_data(config, restorer.fitted, cache_dir)
     seed_all(config.seed, device)
     listeners = build_listeners(config)
     seed_all(config.seed, device)
@@ -64,12 +68,22 @@ def build_job(
     precision = Precision(config, device)
     model = _build_model(config, data, restorer, precision, collectives)
 
-    loss = None if config.operation == "inference" else build_loss(config, model, data.info, device)
+    data.fitted.update(recipe(config, data.info))
+    tasks = TaskResolver(
+        config,
+        model,
+        data.info,
+        before=restorer.fitted,
+        fitted=data.fitted,
+        resumed=restorer.resumed,
+        scored_by_step=validates_itself(step),
+    )
+    loss = None if config.operation == "inference" else build_loss(config, model, tasks, device)
     modules = JobModules(model, loss.module if loss else None)
     if modules.loss is not None:
         restorer.load_loss(modules.loss)
         collectives.broadcast(list(JobModules(modules.loss).named_tensors().values()))
-    return Job(config, data, modules, loss, precision, listeners, step)
+    return Job(config, data, modules, tasks, loss, precision, listeners, step)
 
 
 def _build_step(config: JobConfig) -> Step | None:

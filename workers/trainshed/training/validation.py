@@ -1,6 +1,7 @@
 """Validation and evaluation."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from trainshed import generators
 from trainshed.components.base import Evaluator, Term
 from trainshed.data.base import Batch
 from trainshed.step import Step
+from trainshed.task.resolver import TaskResolver
 from trainshed.training.collectives import Collectives
 from trainshed.training.forward import Forward, Result, explained
 from trainshed.training.passes import Pass
@@ -36,6 +38,7 @@ class Validator:
         run: RankRun,
         batches: Pass,
         evaluators: Sequence[Evaluator],
+        tasks: TaskResolver,
         collectives: Collectives,
         *,
         sums_terms: bool = True,
@@ -43,6 +46,7 @@ class Validator:
         """Without `sums_terms`, the terms are metrics of their own and no parts of a loss."""
         self._run, self._pass, self._evaluators = run, batches, evaluators
         self._collectives, self._sums_terms = collectives, sums_terms
+        self._tasks, self._tasks_compared = tasks, False
         self.operation = batches.operation
 
     @torch.no_grad()
@@ -80,6 +84,9 @@ class Validator:
             return self._merge(sums, rows)
 
     def _merge(self, sums: LossSums, rows: int) -> Scores:
+        if not self._tasks_compared:
+            self._tasks.check_ranks(self._collectives.gather)
+            self._tasks_compared = True
         sums.agree_on_names(self._collectives)
         *numbers, all_rows = self._collectives.sum([*map(float, sums.numbers()), rows])
         if not all_rows:
@@ -112,7 +119,9 @@ def through_step(step: Step, run: RankRun, forward: Forward) -> Callable[[Batch]
     """What scores a batch by the step's `validation_step`."""
 
     def score(batch: Batch) -> Result:
-        with forward.precision.autocast():
+        # Only evaluators need the task of what a step returns.
+        watching = forward.tasks.watching() if run.config.evaluators else nullcontext()
+        with forward.precision.autocast(), watching:
             output = step.validation_step(run, forward.in_memory_format(batch))
         if output is None:
             return None, {}

@@ -58,7 +58,7 @@ def load(request: Request) -> Data:
     return request.data(
         request.with_held_out(sources),
         info,
-        Predictions(info.classes, names, info.target_scaling, ids),
+        Predictions(names, info.target_scaling, ids),
         table=msgspec.json.decode(msgspec.json.encode(fitted)),
     )
 
