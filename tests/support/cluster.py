@@ -1,6 +1,7 @@
 """A head, two workers and the service on hosts of their own, started with Compose's commands."""
 
 import secrets
+import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -62,6 +63,12 @@ class Cluster:
         self.service.wait_ready(what=self.logs)
         addresses = [self.network.addresses[name] for name in WORKERS]
         wait_until(lambda: usable() == addresses, what=self.logs)
+
+    def remove_rays_folder(self, host):
+        """As a cleaner of temporary files would. Waits until the node has joined anew."""
+        joined = host.log.read_text().count("Joined Ray")
+        shutil.rmtree(host.path(self.network.private / "ray"), ignore_errors=True)
+        wait_until(lambda: host.log.read_text().count("Joined Ray") > joined, what=self.logs)
 
     def worker_of(self, job_id, rank):
         nodes = {node["id"]: node["address"] for node in self.service.get("/v1/cluster")["nodes"]}

@@ -92,7 +92,7 @@ class SeveralNodes:
         return None
 
     def mount_tables(self):
-        return [self.hosts[name].process.pid for name in ("service", *WORKERS)]
+        return [self.cluster.processes_of(self.hosts[n])[0].pid for n in ("service", *WORKERS)]
 
     def restart_service(self, number):
         process = self.processes()[0]
@@ -175,7 +175,7 @@ def covered(folder, pids, *options):
     """Mount something over `folder`, as these processes see it."""
     with ExitStack() as stack:
         for pid in pids:
-            enter = ["nsenter", f"--target={pid}", "--mount"]
+            enter = ["nsenter", f"--target={pid}", "--mount", "--pid"]
             subprocess.run([*enter, "mount", *options, folder], check=True)
             stack.callback(subprocess.run, [*enter, "umount", "--lazy", folder], check=True)
         yield

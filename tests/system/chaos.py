@@ -34,7 +34,13 @@ CHEAP = {
 DISKS = {"fill_disk": 5, "lose_storage": 5, "slow_storage": 4, "write_protect_storage": 3}
 SLOW = {"freeze_actor": 0.5, "kill_service": 0.5, "stop_service": 0.5, "kill_scheduler": 0.5}
 ONE_MACHINE = {"freeze_service": 0.5, "clean_tmp": 0.5}
-SEVERAL_NODES = {"kill_node": 0.5, "stop_node": 0.5, "unplug_node": 0.5, "freeze_node": 0.5}
+SEVERAL_NODES = {
+    "kill_node": 0.5,
+    "stop_node": 0.5,
+    "unplug_node": 0.5,
+    "freeze_node": 0.5,
+    "clean_node_tmp": 0.5,
+}
 
 
 class Chaos:
@@ -250,6 +256,11 @@ class Chaos:
 
     def stop_node(self, device):
         return self.kill_node(device, notice=True)
+
+    def clean_node_tmp(self, device):
+        if not (host := self.site.worker(device)):
+            return False
+        self.site.cluster.remove_rays_folder(host)
 
     def unplug_node(self, device):
         if not (host := self.site.worker(device)):

@@ -92,16 +92,12 @@ def test_a_job_shrinks_when_a_node_dies_and_grows_when_it_returns(
     assert cluster.service.job(job_id)["restarts"] == 1
 
 
-def test_a_node_that_is_told_to_stop_lets_its_job_checkpoint(cluster, one_device_curve, tmp_path):
-    job_id = waiting_job(cluster, tmp_path / "gate", min_count=1)
-    worker = cluster.worker_of(job_id, rank=1)
-    cluster.command_of(worker).terminate()
-    cluster.wait_for_devices(job_id, 1)
+def test_a_node_whose_ray_must_start_again_lets_its_job_checkpoint(
+    cluster, one_device_curve, tmp_path
+):
+    job_id = waiting_job(cluster, tmp_path / "gate")
+    cluster.remove_rays_folder(cluster.worker_of(job_id, rank=1))
     (tmp_path / "gate").touch()
-    assert worker.process.wait(60) == 0
-    worker.kill()
-    cluster.start_worker(worker.name)
-
     assert_whole(cluster.service, job_id, one_device_curve)
     timeline = cluster.service.get(f"/v1/jobs/{job_id}/timeline")["timeline"]
     assert "machine is shutting down" in [entry["reason"] for entry in timeline]

@@ -105,7 +105,7 @@ def run_node(
                 _run_once(options, up)
                 has_been_up = True
                 print("Ray has ended on this machine; starting it again.", flush=True)
-            except RayLost as error:
+            except (RayLost, OSError) as error:
                 print(f"Ray did not start:\n{error}", file=sys.stderr, flush=True)
                 if not has_been_up:
                     return 1

@@ -222,11 +222,12 @@ class Scheduler:
     async def _fail(self, job_id: str, failure: Failure) -> None:
         try:
             await asyncio.to_thread(self._store.fail, job_id, endings.headline(failure), failure)
+            self.ledger.invalidate(job_id)
         except (Unavailable, DiskFull):
             raise
         except Exception:
             logger.exception("job %s cannot even be marked as failed", job_id)
-        self.ledger.forget(job_id)
+            self.ledger.forget(job_id)
         self._context.changed(job_id)
         self._wake()
 
@@ -241,12 +242,11 @@ def _demand(entry: JobEntry, has_gpus: bool) -> policy.Demand:
 
 
 def _holding(entry: JobEntry, attempt: Attempt) -> policy.Demand:
+    may_grow = entry.may_grow and attempt.suspendable
     return policy.Demand(
         attempt.claim.job_id,
         attempt.devices[0].shape,
-        count=entry.devices.count
-        if entry.may_grow and attempt.suspendable
-        else len(attempt.devices),
+        count=entry.devices.count if may_grow else len(attempt.devices),
         min_count=len(attempt.devices),
         priority=entry.row.priority if attempt.suspendable else _NEVER_PREEMPTED,
         order=entry.row.key,
