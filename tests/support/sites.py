@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import psutil
 
 from tests.support.cluster import WORKERS, start_cluster
 from tests.support.service import Service, alive, wait_until
+from trainshed.device.node import ABANDONED_SECONDS
 
 CLONE_NEWNS = 0x20000
 DISK_SIZE = "192m"
@@ -109,6 +111,12 @@ class SeveralNodes:
 
     def assert_idle(self):
         wait_until(lambda: not any(device["job"] for device in self.service.devices()))
+
+    def let_an_hour_pass(self):
+        """A node that has rebooted waits that long to remove its old attempts."""
+        for folder in self.node_folders:
+            for attempt in folder.glob("attempts/*"):
+                os.utime(attempt, (time.time() - ABANDONED_SECONDS,) * 2)
 
 
 @contextmanager

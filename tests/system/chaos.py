@@ -128,7 +128,7 @@ class Chaos:
         """No process, no attempt's folder, and nothing in the storage that no job owns."""
         self.site.assert_idle()
         for folder in self.site.node_folders:
-            assert not list(folder.glob("attempts/*"))
+            assert not (left := list(folder.glob("attempts/*"))), left
 
         def unowned():
             jobs = self.site.storage.glob("jobs/*")
@@ -289,9 +289,12 @@ def main():
     with own_site(options.cluster) as site:
         chaos = Chaos(site, options.seed)
         done = chaos.run(options.faults, weights, each_first=True)
+        print(dict(done), flush=True)
         site.restart_service(signal.SIGTERM)  # Its start is when it clears what kills have left.
+        if options.cluster:  # Nodes tidy up when they run a job.
+            site.let_an_hour_pass()
+            site.service.run(chaos.config(count=2, seed=0, pause=0))
         chaos.assert_nothing_is_left()
-    print(dict(done))
     print(f"{done.total()} faults in {time.monotonic() - began:.0f} s; ", end="")
     print(f"{chaos.checked} jobs ended as unbroken ones do")
 
