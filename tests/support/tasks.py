@@ -7,6 +7,7 @@ from torch import nn
 
 from tests.support.components import CPU, UNKNOWN, job
 from tests.support.data import OWN_MODEL
+from trainshed import Step
 from trainshed.components.evaluators import build_evaluators
 from trainshed.components.losses import build_loss
 from trainshed.task.resolver import TaskResolver
@@ -14,6 +15,15 @@ from trainshed.task.resolver import TaskResolver
 
 def ends_in_sigmoid():
     return nn.Sequential(nn.Linear(4, 1), nn.Sigmoid())
+
+
+class ReturnsProbabilities(Step):
+    def train_step(self, run, batch):
+        chances = run.model(*batch.args)[:, 0]
+        run.optimize("main", nn.functional.binary_cross_entropy(chances, batch.target.float()))
+
+    def validation_step(self, run, batch):
+        return {"logits": run.model(*batch.args)}
 
 
 class Parts:

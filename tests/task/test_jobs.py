@@ -4,6 +4,7 @@ import csv
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -88,6 +89,27 @@ def test_a_sigmoids_probabilities_are_written_as_they_are_also_for_a_released_mo
     assert predict(config, stored, table, tmp_path) == written
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"sharding": "fsdp"},
+        {
+            "step": {"type": "python", "factory": "tests.support.tasks:ReturnsProbabilities"},
+            "optimizer": None,
+            "optimizers": {"main": TRAINING["optimizer"] | {"parameters": ["*"]}},
+        },
+    ],
+)
+def test_a_sigmoid_is_seen_under_fsdp_and_in_a_steps_validation(table, tmp_path, keys):
+    config = {
+        "model": {"type": "python", "factory": "tests.support.tasks:ends_in_sigmoid"},
+        "data": on_table(table, "large", validation=str(table)),
+        "evaluators": [{"type": "accuracy"}],
+    }
+    done = run_ranks(TRAINING | config | keys, tmp_path, 2).finished()
+    assert done.values("accuracy", "training_validation")[-1] > 0.8
+
+
 def test_a_loaded_model_answers_as_an_inference_job_does(table, tmp_path):
     config = {
         "model": {"type": "mlp", "hidden": [8], "activation": "tanh", "batch_norm": True},
@@ -133,6 +155,16 @@ def test_a_released_model_loads_with_its_config(table, tmp_path):
     with pytest.raises(trainshed.JobError, match="Pass its job's config"):
         trainshed.load(file)
     assert_same(trainshed.load(file, config).predict(table), written)
+
+
+def test_a_model_that_version_0_1_0_wrote_loads():
+    storage = Path(__file__).parents[1] / "fixtures/homes/0.1.0/storage"
+    file = storage / "jobs/j75974ecbac1/checkpoints/000000000119-0-5" / MODEL_FILE
+    first_bias, first, last_bias, last = (tensor for _, tensor in sorted(load_file(file).items()))
+    x = torch.linspace(-1, 1, 2 * first.shape[1]).reshape(2, -1)
+    expected = ((x @ first.T + first_bias).relu() @ last.T + last_bias).softmax(1)
+    model = trainshed.load(file, {"model": {"type": "mlp", "hidden": [8]}, "data": {"type": "npz"}})
+    np.testing.assert_allclose(model.predict(x)["probability_1"], expected[:, 1], rtol=1e-5)
 
 
 def test_a_loaded_cnn_takes_files_images_and_arrays(tmp_path):
