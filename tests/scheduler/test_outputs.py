@@ -1,11 +1,13 @@
 """Which checkpoints and artifacts reach the storage, and that nothing else stays there."""
 
 import asyncio
+import threading
 
 import pytest
 
 from tests.support.api import serve_api
 from tests.support.nodes import Gang
+from trainshed.device import mount
 from trainshed_service.errors import Superseded
 from trainshed_service.scheduler import outputs
 
@@ -51,6 +53,26 @@ async def test_a_node_that_has_lost_its_mount_stores_through_ray(api):
     assert api.http.get(f"/v1/jobs/{gang.id}/model").text == "weights of 9"
     assert gang.shown() == {"log": "line"}
     assert not list(gang.nodes[0].mount_point.iterdir())
+
+
+async def test_a_mount_that_hangs_in_the_middle_of_a_file_is_given_up(api, monkeypatch):
+    monkeypatch.setattr(mount, "PROBE_SECONDS", 0.2)
+    gang = await Gang(api, api.submit()).start()
+    theirs, answers = await gang.nodes[0].mount.in_sight(), threading.Event()
+
+    def hang(*_):
+        theirs.read = hang
+        answers.wait()
+
+    theirs.take = hang
+    gang.checkpoint(9)
+    gang.checkpoint(19)
+    try:
+        await gang.finish()
+    finally:
+        answers.set()
+    assert gang.kept() == [9, 19]
+    assert api.http.get(f"/v1/jobs/{gang.id}/model").text == "weights of 19"
 
 
 async def test_checkpoints_that_would_be_deleted_are_not_stored_and_free_the_node(api):

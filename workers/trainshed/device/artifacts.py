@@ -107,16 +107,22 @@ class ArtifactFolder:
         names = []
         for name, path in self._files():
             with suppress(FileNotFoundError):
-                if str(path.resolve()) in open_paths or path.stat().st_mtime > since:
+                if os.path.realpath(path) in open_paths or path.stat().st_mtime > since:
                     names.append(name)
         return names
 
-    def _files(self) -> Iterator[tuple[str, Path]]:
+    def _files(self) -> Iterator[tuple[str, os.DirEntry[str]]]:
         """Never through a link, which could lead to any file of the node."""
-        for parent, _, names in os.walk(self._folder):
-            for path in (Path(parent, name) for name in names):
-                if path.is_file() and not path.is_symlink():
-                    yield os.fsencode(path.relative_to(self._folder)).decode(errors="replace"), path
+        pending = [("", str(self._folder))]
+        while pending:
+            prefix, folder = pending.pop()
+            with suppress(FileNotFoundError), os.scandir(folder) as entries:
+                for entry in entries:
+                    name = prefix + os.fsencode(entry.name).decode(errors="replace")
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append((f"{name}/", entry.path))
+                    elif entry.is_file(follow_symlinks=False):
+                        yield name, entry
 
     def _read_index(self) -> Index:
         try:
@@ -125,7 +131,7 @@ class ArtifactFolder:
             return {}
 
 
-def stamp_of(path: Path) -> Stamp:
+def stamp_of(path: Path | os.DirEntry[str]) -> Stamp:
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns
 
