@@ -1,5 +1,6 @@
 """What becomes of a job whose ranks fail, hang or are frozen."""
 
+import asyncio
 import threading
 import time
 
@@ -7,7 +8,7 @@ import pytest
 
 from tests.support.api import until
 from trainshed_core.at import At
-from trainshed_core.protocol import Failed, Finished
+from trainshed_core.protocol import CheckpointPart, Failed, FileInfo, Finished
 from trainshed_service.scheduler import attempt, cluster, pool, watchdog
 
 LIB = "/venv/lib/python3.12/site-packages"
@@ -134,3 +135,22 @@ def test_a_device_that_cannot_clear_up_is_replaced(start_scheduler, monkeypatch)
     stuck.send(Finished("done"))
     rig.wait(job_id, "succeeded")
     assert rig.ranks(rig.submit()) != [stuck]
+
+
+def test_a_stop_that_cannot_wait_for_a_checkpoint_says_that_work_is_lost(start_scheduler, caplog):
+    rig = start_scheduler(stop_timeout_seconds=1)
+    job_id = rig.submit()
+    (rank,) = rig.ranks(job_id)
+    storing = threading.Event()
+
+    async def store_for_ever(_moves):
+        storing.set()
+        await asyncio.Future()
+
+    rank.store = store_for_ever
+    files = [FileInfo("model.safetensors", 1, "0" * 64)]
+    rank.send(CheckpointPart(0, At(0, 390), 0, "/work/checkpoint-0", files, False, {}))
+    assert storing.wait(30)
+    rig.stop()
+    rig.wait(job_id, "queued", "its checkpoint of iteration 390 was not stored in time")
+    assert f"job {job_id} stored no checkpoint within the stop timeout" in caplog.text

@@ -28,7 +28,7 @@ from trainshed_service.housekeeping import storage_probe
 from trainshed_service.scheduler import awake, cluster, disks, pool, ray_private, watchdog
 from trainshed_service.scheduler.embedded_cluster import EmbeddedCluster
 from trainshed_service.scheduler.loop import run_scheduler
-from trainshed_service.scheduler.messages import FromScheduler, Seen, Wake
+from trainshed_service.scheduler.messages import FromScheduler, Seen, Stop, Wake
 from trainshed_service.scheduler.shared_cluster import SharedCluster
 from trainshed_service.settings import Settings
 from trainshed_service.store.database import Database
@@ -213,6 +213,9 @@ class Rig:
 
     def wake(self, job_id=None):
         self._link.sendall(frame(Wake(job_id)))
+
+    def stop(self):
+        self._link.sendall(frame(Stop()))
 
     def submit(self, count=1, *, stored=None, **changes):
         """`stored` replaces keys of the config after it was checked."""

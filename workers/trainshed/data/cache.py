@@ -41,7 +41,7 @@ def cached(cache_dir: Path, kind: str, key: object, fill: Callable[[Path], objec
         workshop = entry.with_suffix(".making")
         workshop.mkdir(parents=True, exist_ok=True)
         os.utime(workshop)
-        with locked(workshop / "lock"):  # NFS keeps the lock of a folder to one machine.
+        with locked(workshop):
             if not entry.exists():
                 _make(workshop, fill, entry)
     os.utime(entry)
@@ -49,7 +49,7 @@ def cached(cache_dir: Path, kind: str, key: object, fill: Callable[[Path], objec
 
 
 def _make(workshop: Path, fill: Callable[[Path], object], entry: Path) -> None:
-    """Where no lock reaches the other machines that share the cache, each makes its own."""
+    """The lock does not reach other machines that share the cache, so each makes its own."""
     partial = workshop / f"partial-{host_id()}"
     shutil.rmtree(partial, ignore_errors=True)  # Left by a process that was killed.
     partial.mkdir()

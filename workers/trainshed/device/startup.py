@@ -6,6 +6,7 @@ A job that sets one of them needs a fork server of its own. Any other is forked 
 import os
 import re
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import DistributionFinder
@@ -13,12 +14,12 @@ from typing import Any
 
 from msgspec import Struct
 
-_READ_NATIVELY = re.compile(
+_READ_UNSEEN = re.compile(
     r"_?(PYTHON|LD_|GLIBC_|MALLOC_|MIMALLOC_|JE_|LC_|LANG$|TZ$|TZDIR$|OPENSSL_"
     r"|G?OMP_|KMP_|MKL|OPENBLAS_|GOTO_|NPY_|NUMPY_|ARROW_|ONEDNN_|DNNL_|LRU_CACHE_"
-    r"|TORCH|PYTORCH_|ATEN_|C10_|CAFFE2_|FBGEMM_|KINETO_|GLOG_)"
+    r"|TORCH|PYTORCH_|ATEN_|C10_|CAFFE2_|FBGEMM_|KINETO_|GLOG_|FSSPEC_|TQDM_)"
 )
-"""What the loader, the interpreter and compiled libraries read, unseen by `os.environ`."""
+"""What the loader, the interpreter and compiled libraries read, or a scan for a prefix finds."""
 _APART = (
     "CUDA_VISIBLE_DEVICES",
     "PYTHONBREAKPOINT",
@@ -38,7 +39,7 @@ class Consulted(Struct):
         return {
             name: value
             for name, value in variables.items()
-            if (name in self.variables or _READ_NATIVELY.match(name)) and name not in _APART
+            if (name in self.variables or _READ_UNSEEN.match(name)) and name not in _APART
         }
 
     def any_package_of(self, names: Iterable[str]) -> bool:
@@ -51,9 +52,20 @@ def recording() -> Iterator[Consulted]:
     consulted = Consulted()
     plain: Any = type(os.environ)
 
+    scan: deque[str] = deque()
+
     class Environ(plain):  # type: ignore[misc]
+        """Reading every variable in turn, as `dict(os.environ)` does, consults none of them."""
+
+        def __iter__(self) -> Iterator[str]:
+            scan.clear()
+            scan.extend(super().__iter__())
+            return iter(list(scan))
+
         def __getitem__(self, name: str) -> Any:
-            consulted.variables.add(name)
+            if not (scan and scan.popleft() == name):
+                scan.clear()
+                consulted.variables.add(name)
             return super().__getitem__(name)
 
     class Finder:
