@@ -130,3 +130,16 @@ def test_a_factory_that_cannot_be_called_says_why(add, factory, args, message):
 def test_code_of_another_kind_is_refused(add):
     with pytest.raises(JobError, match=r"code \(net\.ipynb\).*ends in \.py"):
         add({"net.ipynb": "{}"}, "net.ipynb")
+
+
+def test_a_relative_pythonpath_lies_in_the_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", "src")
+    files = {"job.py": "from inner import make", "src/inner.py": MAKE}
+    add_code(str(write(tmp_path / "project", files)), tmp_path)
+    assert call_factory(Python(type="python", factory="job:make"), "model") == 1
+
+
+def test_a_package_that_is_not_uploaded_keeps_its_name(tmp_path):
+    files = {"__init__.py": "", "inner.py": MAKE, "job.py": "from project.inner import make"}
+    add_code(str(write(tmp_path / "project", files)), tmp_path)
+    assert call_factory(Python(type="python", factory="project.job:make"), "model") == 1

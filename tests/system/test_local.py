@@ -32,6 +32,17 @@ class Probe(Listener):
         if os.environ.get("STOP"):
             breakpoint()
 """
+SCRIPT = """
+import sys, torch, torch.distributed as dist, trainshed
+
+dist.init_process_group("gloo")
+total = torch.tensor(dist.get_rank() + 1)
+dist.all_reduce(total)
+breakpoint()
+open(f"made-by-{dist.get_rank()}", "w").close()
+with trainshed.checkpoint(0) as folder:
+    (folder / "state").write_text(sys.argv[1])
+"""
 JOB = {
     "devices": {"count": 2},
     "model": {"type": "mlp", "hidden": [32], "dropout": 0.2},
@@ -112,3 +123,13 @@ def test_what_only_a_service_has_is_refused(config, capsys, setting):
     with pytest.raises(SystemExit, match="2"):
         main(["run", str(config), "--local", "--set", setting])
     assert " in the service" in capsys.readouterr().err
+
+
+def test_a_script_has_its_ranks_its_checkpoints_and_the_keyboard(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(SCRIPT)
+    process = run_local(script, "--devices", "2", "-o", "out", "--", "word", typed="p total\nc\n")
+    assert process.returncode == 0, process.said
+    assert "(Pdb) tensor(3)" in process.printed
+    assert (tmp_path / "out/checkpoint/state").read_text() == "word"
+    assert (tmp_path / "out/artifacts/made-by-1").exists()

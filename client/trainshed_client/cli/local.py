@@ -16,16 +16,13 @@ from trainshed_core.config.uploads import find_uploads
 from trainshed_core.config.validation import validate
 from trainshed_core.errors import JobError
 
-_NEED_A_SERVICE = {
-    "init_from": "another job's checkpoint is in the service; run this job without --local",
-    "sweep": "--local runs one job; add --set sweep=null",
-}
-
 
 def run_here(draft: Draft, source: Path, output: Path | None, as_json: bool) -> int:
     """Gives the exit code. `source` is the file that `draft` was read from."""
     full_package.require("`trainshed run --local`")
-    problems = {key: why for key, why in _NEED_A_SERVICE.items() if draft.values.get(key)}
+    problems = {}
+    if draft.values.get("init_from"):
+        problems["init_from"] = "another job's checkpoint is in the service; leave out --local"
     for field in find_uploads(draft.values):
         problems[field] = "an upload is in the service; with --local, give the file's path"
     model = draft.values.get("model")
@@ -38,7 +35,6 @@ def run_here(draft: Draft, source: Path, output: Path | None, as_json: bool) -> 
     if output:
         saving.check_folder(output)
     values = parse_config_text(draft.json(lambda parcel: str(parcel.path)))
-    values.pop("sweep", None)
     # The one place where the client loads the workers: a profiler or debugger would not follow
     # it into another process.
     local = import_module("trainshed.local.run")
