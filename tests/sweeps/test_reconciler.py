@@ -34,6 +34,18 @@ def test_a_sweep_queues_no_more_than_the_cluster_holds(api):
     assert policy.room_for(Devices(), Cluster(ready=False, may_grow=False)) == 1
 
 
+def test_a_sweep_that_does_not_prune_is_passed_over_only_when_a_trial_ends(api):
+    sweep = PlayedSweep(api, grid(1, 2, parallel=1)).reconcile()
+    job = sweep.start(0)
+    sweep.reconcile().reconcile()
+    validate(job, 0, 0.5)
+    sweep.reconciler.follow_changes([job.id])
+    assert sweep.trials()[0]["value"] is None
+    job.finish()
+    sweep.reconciler.follow_changes([job.id])
+    assert sweep.states() == ["succeeded", "queued"]
+
+
 def test_draws_keep_to_their_ranges_and_do_not_depend_on_restarts(api):
     def drawn(restarts):
         sweep = PlayedSweep(api, grid(parameters=RANGES, sampler="tpe", trials=14, parallel=1))

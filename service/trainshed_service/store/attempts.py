@@ -144,7 +144,7 @@ class AttemptStore:
                 # A script that asked in an earlier attempt will ask again.
                 **({"pausable": True} if progress.suspendable else {}),
             )
-            count_run_time(connection, jobs.c.key == key, goes_on=True)
+            count_run_time(connection, key, goes_on=True)
             if claim.config.get("script"):  # Its result follows its events, not its checkpoints.
                 refresh_result(connection, key)
 

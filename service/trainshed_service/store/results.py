@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar
 
-from sqlalchemy import Connection, delete, func, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
 from trainshed_core.at import Operation
 from trainshed_core.results import best_rules
@@ -15,6 +15,15 @@ from trainshed_core.schemas.jobs import ACTIVE, Result
 from trainshed_service.store.events.history import latest_values
 from trainshed_service.store.tables.events import tracks
 from trainshed_service.store.tables.jobs import checkpoints, job_results, jobs
+
+_JOB = select(*jobs.c["state", "config", "result"]).where(jobs.c.key == bindparam("of"))
+_SET_RESULT = update(jobs).where(jobs.c.key == bindparam("of"))
+_CLEAR_METRICS = delete(job_results).where(job_results.c.job == bindparam("of"))
+_CHECKPOINTS = (
+    select(*checkpoints.c["iteration", "best", "metrics"])
+    .where(checkpoints.c.job == bindparam("of"))
+    .order_by(checkpoints.c.iteration)
+)
 
 
 class _Candidate(Protocol):
@@ -33,9 +42,7 @@ def model_among(kept: Sequence[Kept], config: dict[str, Any]) -> Kept | None:
 
 def refresh_result(connection: Connection, key: int) -> None:
     """Call it, holding the job's row, when its checkpoints have changed or it has stopped."""
-    job = connection.execute(
-        select(jobs.c.state, jobs.c.config, jobs.c.result).where(jobs.c.key == key)
-    ).one()
+    job = connection.execute(_JOB, {"of": key}).one()
     result = _find_result(connection, key, job.config)
     if result is None and job.state in ACTIVE:
         return  # A checkpoint between two validations should not blank a running job's scores.
@@ -46,8 +53,8 @@ def refresh_result(connection: Connection, key: int) -> None:
     }
     if stored == job.result:
         return
-    connection.execute(update(jobs).where(jobs.c.key == key), {"result": stored})
-    connection.execute(delete(job_results).where(job_results.c.job == key))
+    connection.execute(_SET_RESULT, {"of": key, "result": stored})
+    connection.execute(_CLEAR_METRICS, {"of": key})
     metrics = result.metrics if result else {}
     rows = [{"job": key, "name": n, "value": v} for n, v in metrics.items() if math.isfinite(v)]
     if rows:
@@ -59,9 +66,7 @@ def _find_result(connection: Connection, key: int, config: dict[str, Any]) -> Re
         result = _last_logged(connection, key, Operation.EVALUATION)
         scored = (config["init_from"] or {}).get("checkpoint") or 0
         return result and Result(iteration=scored, metrics=result.metrics)
-    query = select(checkpoints.c.iteration, checkpoints.c.best, checkpoints.c.metrics)
-    query = query.where(checkpoints.c.job == key).order_by(checkpoints.c.iteration)
-    model = model_among(connection.execute(query).all(), config)
+    model = model_among(connection.execute(_CHECKPOINTS, {"of": key}).all(), config)
     if config.get("script") and not (model and model.best and best_rules(config)):
         # A script saves its final model as it likes, and may take no checkpoint at its end.
         return _last_logged(connection, key, Operation.TRAINING_VALIDATION)

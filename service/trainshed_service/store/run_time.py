@@ -4,23 +4,25 @@ The time is added up as it passes, so a crash loses only the last seconds. `coun
 when it has been added, and is null while the job's clock stands still.
 """
 
-from sqlalchemy import ColumnElement, Connection, case, select, update
+from sqlalchemy import BigInteger, Connection, bindparam, case, select, update
 
 from trainshed_core.schemas.jobs import ACTIVE
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
 from trainshed_service.store.tables.jobs import jobs
 
+_NOW = bindparam("now", type_=BigInteger)
+_PASSED = case((jobs.c.counted_at < _NOW, _NOW - jobs.c.counted_at), else_=0)
+_COUNT = update(jobs).values(run_milliseconds=jobs.c.run_milliseconds + _PASSED)
+_COUNT_ONE = _COUNT.where(jobs.c.key == bindparam("of"))
+_TICKING = select(jobs.c.key).where(jobs.c.state.in_(ACTIVE), jobs.c.counted_at.is_not(None))
+_COUNT_ALL = _COUNT.where(jobs.c.key.in_(_TICKING.with_for_update(skip_locked=True)))
 
-def count_run_time(connection: Connection, which: ColumnElement[bool], *, goes_on: bool) -> None:
-    """Add the time since it was last counted to these jobs, and leave their clocks on or off."""
+
+def count_run_time(connection: Connection, key: int, *, goes_on: bool) -> None:
+    """Add the time since it was last counted to the job, and leave its clock on or off."""
     now = clock.now()
-    passed = case((jobs.c.counted_at < now, now - jobs.c.counted_at), else_=0)
-    total = jobs.c.run_milliseconds + passed
-    counted_at = now if goes_on else None
-    connection.execute(
-        update(jobs).where(which).values(run_milliseconds=total, counted_at=counted_at)
-    )
+    connection.execute(_COUNT_ONE, {"of": key, "now": now, "counted_at": now if goes_on else None})
 
 
 class RunTimeStore:
@@ -34,7 +36,6 @@ class RunTimeStore:
 
     def count(self) -> None:
         """Bring every running job up to date, also those that report no progress."""
-        running = select(jobs.c.key).where(jobs.c.state.in_(ACTIVE), jobs.c.counted_at.is_not(None))
         with self._database.write() as connection:
-            which = jobs.c.key.in_(running.with_for_update(skip_locked=True))
-            count_run_time(connection, which, goes_on=True)
+            now = clock.now()
+            connection.execute(_COUNT_ALL, {"now": now, "counted_at": now})

@@ -35,7 +35,7 @@ def move(connection: Connection, row: JobRow, state: State, reason: str, **value
     values["ended_at"] = clock.now() if state in ENDED else None
     change(connection, row.key, state=state, reason=reason, **values)
     if row.state in ACTIVE or state in ACTIVE:
-        count_run_time(connection, jobs.c.key == row.key, goes_on=state in ACTIVE)
+        count_run_time(connection, row.key, goes_on=state in ACTIVE)
     if state in ENDED or state == State.PAUSED:
         refresh_result(connection, row.key)
     attempt = values.get("attempt", row.attempt)

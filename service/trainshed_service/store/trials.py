@@ -6,7 +6,18 @@ Whoever changes a sweep holds its row first, and then the rows of its jobs.
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, exists, func, insert, select, union, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Row,
+    bindparam,
+    exists,
+    func,
+    insert,
+    select,
+    union,
+    update,
+)
 
 from trainshed_core.config.job import Devices
 from trainshed_core.config.sweep import SweepSettings
@@ -96,6 +107,13 @@ class Standing:
     """Its first trials, for as long as none has a value."""
 
 
+_ROW = select(sweeps).where(sweeps.c.id == bindparam("id"))
+_HELD_ROW = _ROW.with_for_update()
+_OF_SWEEP = trials.c.sweep == bindparam("key")
+_LAST_NUMBER = select(func.max(trials.c.number)).where(_OF_SWEEP)
+_HAS_VALUE = select(
+    exists().where(_OF_SWEEP, trials.c.value.is_not(None), trials.c.state.is_not(None))
+)
 _RECORDS = select(*trials.c[TrialRecord.__slots__]).order_by(trials.c.number)
 _OPEN = (
     select(
@@ -103,8 +121,9 @@ _OPEN = (
         *jobs.c["id", "state", "reason", "stop_reason", "result", "run_milliseconds"],
     )
     .outerjoin_from(trials, jobs)
-    .where(trials.c.state.is_(None))
+    .where(_OF_SWEEP, trials.c.state.is_(None))
 )
+_FIRST = _RECORDS.where(_OF_SWEEP, trials.c.number < FIRST_TRIALS)
 _NEEDY = select(sweeps.c.id).where(
     sweeps.c.key.in_(
         union(
@@ -117,9 +136,8 @@ _NEEDY = select(sweeps.c.id).where(
 
 def sweep_row(connection: Connection, sweep_id: str, *, hold: bool = False) -> SweepRow:
     """The sweep's row; with `hold`, locked until the transaction ends."""
-    query = select(sweeps).where(sweeps.c.id == sweep_id)
-    query = query.with_for_update() if hold else query
-    row = connection.execute(query).first() if sweep_id.isalnum() else None
+    query = _HELD_ROW if hold else _ROW
+    row = connection.execute(query, {"id": sweep_id}).first() if sweep_id.isalnum() else None
     if row is None:
         raise NotFound(f"there is no sweep {sweep_id!r}")
     return row
@@ -132,7 +150,7 @@ def move_sweep(connection: Connection, key: int, state: State, reason: str, **va
 
 
 def count_submitted(connection: Connection, key: int) -> int:
-    last = connection.scalar(select(func.max(trials.c.number)).where(trials.c.sweep == key))
+    last = connection.scalar(_LAST_NUMBER, {"key": key})
     return 0 if last is None else int(last) + 1
 
 
@@ -171,11 +189,9 @@ class TrialStore:
     def standing(self, sweep_id: str) -> Standing:
         with self._database.read() as connection:
             row = sweep_row(connection, sweep_id)
-            mine = trials.c.sweep == row.key
-            valued = exists().where(mine, trials.c.value.is_not(None), trials.c.state.is_not(None))
-            has_value = bool(connection.scalar(select(valued)))
-            first = _RECORDS.where(mine, trials.c.number < FIRST_TRIALS)
-            open_rows = sorted(connection.execute(_OPEN.where(mine)), key=lambda each: each.number)
+            mine = {"key": row.key}
+            has_value = bool(connection.scalar(_HAS_VALUE, mine))
+            open_rows = sorted(connection.execute(_OPEN, mine), key=lambda each: each.number)
             copied = ("id", "key", "name", "reason", "pausing", "insists", "trials", "parallel")
             return Standing(
                 **{name: getattr(row, name) for name in copied},
@@ -186,7 +202,9 @@ class TrialStore:
                 submitted=count_submitted(connection, row.key),
                 has_value=has_value,
                 open=[*map(_open_trial, open_rows)],
-                first=[] if has_value else [TrialRecord(*r) for r in connection.execute(first)],
+                first=[]
+                if has_value
+                else [TrialRecord(*r) for r in connection.execute(_FIRST, mine)],
             )
 
     def remembered(self, sweep: Standing) -> list[TrialRecord]:

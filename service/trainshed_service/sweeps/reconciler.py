@@ -43,6 +43,8 @@ class Reconciler:
         self._faults: Counter[str] = Counter()
         self._sweep_of: dict[str, str] = {}
         """The sweep of each open trial's job."""
+        self._patient: set[str] = set()
+        """Running sweeps that do not prune, which need to hear at once only of a trial's end."""
 
     async def run(self) -> None:
         """Until it is cancelled."""
@@ -51,23 +53,35 @@ class Reconciler:
         woken = asyncio.Event()
 
         def on_change(changed_id: str) -> None:
-            sweep_id = self._sweep_of.get(changed_id, changed_id)
-            if sweep_id.startswith(SWEEP_ID_PREFIX):
-                changed.add(sweep_id)
+            if changed_id in self._sweep_of or changed_id.startswith(SWEEP_ID_PREFIX):
+                changed.add(changed_id)
                 woken.set()
 
         self._backend.changes.subscribe(on_change)
         full_pass_due = 0.0
         while True:
-            which: list[str] | None = list(changed)
+            which = list(changed)
             changed.clear()
             woken.clear()
             if loop.time() >= full_pass_due:
-                which, full_pass_due = None, loop.time() + PASS_SECONDS
-            await asyncio.to_thread(self.reconcile, which)
+                full_pass_due = loop.time() + PASS_SECONDS
+                await asyncio.to_thread(self.reconcile)
+            else:
+                await asyncio.to_thread(self.follow_changes, which)
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(full_pass_due):
                     await woken.wait()
+
+    def follow_changes(self, changed_ids: list[str]) -> None:
+        """A pass over the sweeps for which a change to these jobs or sweeps cannot wait."""
+        sweep_of = {each: self._sweep_of.get(each, each) for each in changed_ids}
+        # Most changes are a trial's events and checkpoints, and one row tells that cheaply.
+        patient = [each for each in changed_ids if self._sweep_of.get(each) in self._patient]
+        if patient:
+            with suppress(Unavailable):
+                for job in self._store.attempts.open_jobs(patient):
+                    del sweep_of[job.id]
+        self.reconcile([s for s in set(sweep_of.values()) if s.startswith(SWEEP_ID_PREFIX)])
 
     def reconcile(self, sweep_ids: list[str] | None = None) -> None:
         """One pass over these sweeps, or over all that need one. It blocks."""
@@ -78,6 +92,7 @@ class Reconciler:
                 return
             self._searches = {k: v for k, v in self._searches.items() if k in sweep_ids}
             self._sweep_of = {k: v for k, v in self._sweep_of.items() if v in sweep_ids}
+            self._patient.intersection_update(sweep_ids)
         for sweep_id in sweep_ids:
             try:
                 self._reconcile(sweep_id)
@@ -89,6 +104,8 @@ class Reconciler:
 
     def _reconcile(self, sweep_id: str) -> None:
         sweep = self._store.trials.standing(sweep_id)
+        if sweep.state == State.RUNNING and not sweep.settings.prune:
+            self._patient.add(sweep_id)
         for trial in sweep.open:
             self._follow(sweep, trial)
         if ended := [trial for trial in sweep.open if trial.job_state in ENDED]:
