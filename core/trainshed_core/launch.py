@@ -16,9 +16,7 @@ class DeviceInfo(Struct, frozen=True):
     gpu: str | None
     """The GPU's id on its node."""
     node_dir: str
-    reaches_storage: bool
-    """Whether the node can read and write the storage itself. If not, files go through Ray."""
-    host_id: str = ""
+    host_id: str
     """Tells the node's folders from those of others that share `node_dir`."""
 
 

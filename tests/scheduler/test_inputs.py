@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.support.api import CONFIG, serve_api
+from tests.support.api import CONFIG
 from tests.support.nodes import Gang
 from trainshed.device.workspace import Workspace
 from trainshed_core.errors import JobError
@@ -12,17 +12,6 @@ from trainshed_core.protocol import MODEL_FILE
 from trainshed_service.scheduler.inputs import NodeFault
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
-def api(tmp_path):
-    with serve_api(tmp_path) as served:
-        yield served
 
 
 @pytest.fixture

@@ -5,24 +5,12 @@ import threading
 
 import pytest
 
-from tests.support.api import serve_api
 from tests.support.nodes import Gang
 from trainshed.device import mount
 from trainshed_service.errors import Superseded
 from trainshed_service.scheduler import outputs
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
-def api(tmp_path):
-    with serve_api(tmp_path) as served:
-        yield served
 
 
 def stored_in_order(gang):

@@ -58,6 +58,9 @@ def test_an_upgrade_keeps_all_that_a_release_stored(release, empty):
     assert store.history.history(finished.id).iteration == list(range(120))
     assert store.logs.page(finished.id).lines
     assert store.checkpoints.of(paused.id)
+    last = store.checkpoints.of(finished.id)[-1].iteration
+    artifacts = store.files.of(finished.id, "artifacts")
+    assert store.files.of_checkpoint(finished.id, last) == artifacts != []
     assert store.jobs.resume(paused.id).state == "queued"
 
 

@@ -58,7 +58,7 @@ class FakeDevice:
 
     async def warm_up(self, *_):
         await self.ray.warm_up()
-        return DeviceInfo(1, None, "/node", reaches_storage=True)
+        return DeviceInfo(1, None, "/node", "host")
 
     async def heartbeat(self):
         await asyncio.sleep(TICK_SECONDS)

@@ -5,6 +5,9 @@ import hashlib
 from collections import defaultdict
 from types import SimpleNamespace
 
+import pytest
+
+from tests.support.api import serve_api
 from trainshed.device.actor import DeviceActor
 from trainshed.device.artifacts import ArtifactFolder
 from trainshed.device.mount import Mount
@@ -17,6 +20,17 @@ from trainshed_service.scheduler.outputs import Collector
 from trainshed_service.store.attempts import Ending
 
 PROBE = "probes/of-the-test"
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def api(tmp_path):
+    with serve_api(tmp_path) as served:
+        yield served
 
 
 class FilesActor(DeviceActor):
@@ -99,7 +113,8 @@ class Gang:
 
     async def enter(self):
         for node in self.nodes:
-            assert await node.mount.connect()
+            await node.mount.connect()
+            assert await node.mount.in_sight()
             await node.real.enter(self.id, self.claim.attempt)
         return self
 

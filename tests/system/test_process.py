@@ -1,6 +1,7 @@
 """What job code finds in its process, and what it may leave behind, on the real service."""
 
 import io
+import re
 import signal
 import subprocess
 import sys
@@ -167,6 +168,15 @@ def test_artifacts_are_those_of_one_moment(service, restarts):
         assert names == ["log-0.txt", "log-1.txt", "rewritten.pt", "sample-38", "sample-39"]
         for name in names[:2]:
             assert service.http.get(f"{path}/{name}").text.split() == [*map(str, range(40))]
+
+
+def test_a_rank_that_hangs_gives_its_stack(service):
+    hang = {"x": "__import__('threading').Event().wait()"}
+    job_id = service.submit(
+        config(service, "Evaluate", hang, stall_timeout_seconds=4, max_restarts=0)
+    )
+    stack = service.wait(job_id, "failed")["error"]["traceback"]
+    assert re.search(r'process_code.py", line \d+ in on_train_start', stack)
 
 
 def test_a_child_in_its_own_session_ends_with_its_job(service, tmp_path):

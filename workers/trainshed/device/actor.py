@@ -53,12 +53,12 @@ class DeviceActor:
         """`probe` names a stored file, to tell the service's storage from a path of its name."""
         reaping.adopt_orphans()  # Those of a fork server that is killed.
         self._mount = Mount(storage_url, probe)
-        reaches_storage = await self._mount.connect()
+        await self._mount.connect()
         await asyncio.to_thread(tidy, self._node)
         await self._servers.warm.ready()
         self._server_ended = asyncio.create_task(self._servers.warm.ended())
         gpu = next(map(str, ray.get_gpu_ids()), None)
-        return DeviceInfo(os.getpid(), gpu, str(self._node), reaches_storage, host_id())
+        return DeviceInfo(os.getpid(), gpu, str(self._node), host_id())
 
     async def heartbeat(self) -> bool:
         """Whether the device is still of use. It answers at once when it no longer is."""

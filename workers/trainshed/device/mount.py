@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from trainshed_core.storage import Storage
@@ -20,8 +21,8 @@ class Mount:
         self._probing: asyncio.Task[bool] | None = None
         self._patience_ends = 0.0
 
-    async def connect(self) -> bool:
-        """Whether the node can read and write the storage. If not, it never tries again."""
+    async def connect(self) -> None:
+        """Unless the node can read and write the storage now, its files always go through Ray."""
 
         def reach() -> Storage:
             storage = Storage(self._url, self._probe)
@@ -29,11 +30,8 @@ class Mount:
             with storage.draft():
                 return storage
 
-        try:
+        with suppress(Exception):
             self._storage = await asyncio.wait_for(asyncio.to_thread(reach), CONNECT_SECONDS)
-        except Exception:  # Each file system has errors of its own, and Ray is the way round all.
-            return False
-        return True
 
     async def in_sight(self) -> Storage | None:
         """The storage, if the node sees it now."""
