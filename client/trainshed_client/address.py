@@ -30,15 +30,25 @@ def local_home() -> Home:
     return Home(Path(os.environ.get("TRAINSHED_HOME") or DEFAULT_HOME).expanduser().absolute())
 
 
+def save_login(url: str, token: str) -> None:
+    home = local_home()
+    home.create()
+    home.login_file.touch(mode=0o600)
+    home.login_file.write_text(f"{url}\n{token}\n")
+
+
 class Finder:
-    """Finds the service from the arguments, else the variables, else the home folder."""
+    """Finds the service from the arguments, else the variables, a login or the home folder."""
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         url = url or os.environ.get("TRAINSHED_URL")
-        self.url = _checked_url(url) if url else None
-        """The URL that was asked for, if any."""
         self.home = local_home()
-        self._token = _checked_token(token or os.environ.get("TRAINSHED_TOKEN"))
+        login_url, _, login_token = (_read(self.home.login_file) or "").partition("\n")
+        self.url = _checked_url(url or login_url) if url or login_url else None
+        """The URL that was asked for or logged in to, if any."""
+        token = token or os.environ.get("TRAINSHED_TOKEN")
+        self._token = _checked_token(token or (login_token if self.url == login_url else None))
+        self._is_login = not url
 
     def find(self) -> Address:
         """Reads the home folder anew each time, since a restarted service may have a new port."""
@@ -52,11 +62,16 @@ class Finder:
 
     @property
     def remedy(self) -> str:
+        if self.url and self._is_login:
+            return "Check that it is running, or leave it with `trainshed logout`"
         if self.url:
             return "Check the URL, and that the service is running"
         if not full_package.is_installed():
             needs = full_package.HOW_TO_INSTALL
-            return f"Set TRAINSHED_URL and TRAINSHED_TOKEN. A service of your own needs {needs}"
+            return (
+                "Run `trainshed login URL`, or set TRAINSHED_URL and TRAINSHED_TOKEN. "
+                f"A service of your own needs {needs}"
+            )
         return "Start one with `trainshed serve`, or set TRAINSHED_URL and TRAINSHED_TOKEN"
 
 

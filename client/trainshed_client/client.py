@@ -17,6 +17,7 @@ from trainshed_client.sweeps import Sweeps
 from trainshed_client.tables import Curves
 from trainshed_client.transport import Model, Transport
 from trainshed_client.uploading import OnProgress, send
+from trainshed_client.users import Tokens, Users
 from trainshed_core.at import Operation
 from trainshed_core.schemas.cluster import Cluster
 from trainshed_core.schemas.comparison import Histories
@@ -37,7 +38,6 @@ from trainshed_core.schemas.jobs import (
 )
 from trainshed_core.schemas.logs import LogLine, LogPage
 from trainshed_core.schemas.media import MediaPage, MediaSeries, MediaSeriesList
-from trainshed_core.schemas.service import Identity
 
 if TYPE_CHECKING:
     from trainshed_client.draft import ConfigSource
@@ -49,8 +49,9 @@ FilePath = str | os.PathLike[str]
 class Client:
     """Calls one Trainshed service. A `job` argument is a `Job` or its id.
 
-    `url` and `token` default to TRAINSHED_URL and TRAINSHED_TOKEN, else to the service that runs
-    from the home folder. A request that fails on the way is tried `retries` more times, each for
+    `url` and `token` default to TRAINSHED_URL and TRAINSHED_TOKEN, else to those of `trainshed
+    login`, else to the service that runs from the home folder.
+    A request that fails on the way is tried `retries` more times, each for
     up to `timeout` seconds of silence. `wait` and `follow` outlast an outage of `outage_seconds`.
     """
 
@@ -65,6 +66,8 @@ class Client:
     ) -> None:
         self._transport = Transport(Finder(url, token), timeout, retries)
         self.outage_seconds = outage_seconds
+        self.users = Users(self._transport)
+        self.tokens = Tokens(self._transport)
 
     def __enter__(self) -> Self:
         return self
@@ -115,6 +118,7 @@ class Client:
         label: str | Collection[str] = (),
         *,
         search: str | None = None,
+        owner: str | None = None,
         sweep: str | None = None,
         sort: str | None = None,
         after: str | None = None,
@@ -131,6 +135,7 @@ class Client:
             "state": calls.several(state),
             "label": calls.several(label),
             "search": search,
+            "owner": owner,
             "sweep": sweep,
         }
         paging = {"sort": sort, "after": after, "before": before, "limit": limit}
@@ -360,7 +365,7 @@ class Client:
         return self._transport.request("GET", "/metrics").text
 
     def whoami(self) -> Literal["write", "read"]:
-        return self._get(Identity, "/v1/whoami").access
+        return self.users.me().access
 
     def healthy(self) -> bool:
         return self._answers("/healthz")

@@ -41,7 +41,7 @@ class Refused(TrainshedError):
 
 
 class Unauthorized(Refused):
-    """The token is missing or wrong, or it may only read."""
+    """The token is missing or no longer valid, or its user may not do that."""
 
 
 class NotFound(Refused):

@@ -49,13 +49,14 @@ class Sweeps:
         state: str | Collection[str] = (),
         *,
         search: str | None = None,
+        owner: str | None = None,
         after: str | None = None,
         before: str | None = None,
         limit: int | None = None,
     ) -> SweepPage:
         """The newest sweeps in any of the states."""
         paging = {"after": after, "before": before, "limit": limit}
-        query = {"state": calls.several(state), "search": search, **paging}
+        query = {"state": calls.several(state), "search": search, "owner": owner, **paging}
         return self._transport.call(SweepPage, "GET", "/v1/sweeps", query)
 
     def trials(

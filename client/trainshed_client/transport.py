@@ -165,7 +165,8 @@ def _problem(response: httpx.Response, address: Address) -> dict[str, Any]:
     elif status == 401:
         fault = "does not accept this token" if address.token else "needs a token"
         problem["detail"] = (
-            f"the service at {address.url} {fault}. Set TRAINSHED_TOKEN to the one that it was "
-            "started with, or else to the text of the file `token` in its home folder"
+            f"the service at {address.url} {fault}. Give yours to `trainshed login`, or set "
+            "TRAINSHED_TOKEN. The service's own is in the file `token` in its home folder, unless "
+            "it was started with one"
         )
     return problem

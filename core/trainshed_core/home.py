@@ -28,6 +28,15 @@ class Home:
         """Holds the service's URL while it runs, and after it was killed."""
         return self.path / "url"
 
+    @property
+    def login_file(self) -> Path:
+        """Holds the URL and the token of `trainshed login`, a line each."""
+        return self.path / "login"
+
+    @property
+    def webhook_secret_file(self) -> Path:
+        return self.path / "webhook-secret"
+
     def create(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
 

@@ -2,7 +2,17 @@
 
 from fastapi import FastAPI
 
-from trainshed_service.api import curves, events, files, jobs, media, service, sweeps, uploads
+from trainshed_service.api import (
+    curves,
+    events,
+    files,
+    jobs,
+    media,
+    service,
+    sweeps,
+    uploads,
+    users,
+)
 from trainshed_service.api.dependencies import Api
 from trainshed_service.api.guard import Guard
 from trainshed_service.api.middleware import Compression, ETags
@@ -26,6 +36,6 @@ def create_app(backend: Backend) -> FastAPI:
     app.add_middleware(ETags)
     app.add_middleware(Compression)
     app.add_middleware(Guard, api=app.state.api)  # The last one is the outermost.
-    for module in (jobs, sweeps, curves, events, media, files, uploads, service, dashboard):
+    for module in (jobs, sweeps, curves, events, media, files, uploads, users, service, dashboard):
         app.include_router(module.router)
     return app

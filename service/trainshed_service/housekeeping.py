@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from weakref import WeakValueDictionary
 
+from trainshed_core.schemas.users import SERVICE_USER
 from trainshed_core.storage import Storage
 from trainshed_service import layout
 from trainshed_service.store.store import Store
@@ -95,18 +96,24 @@ def collect_uploads(store: Store, storage: Storage, unused_seconds: float) -> No
 
 
 def publish_upload(
-    store: Store, storage: Storage, draft: str, sha256: str, size: int, name: str
+    store: Store,
+    storage: Storage,
+    draft: str,
+    sha256: str,
+    size: int,
+    name: str,
+    sender: str = SERVICE_USER,
 ) -> None:
     path = layout.upload(sha256)
     with _lock_of(path):
         borrowed = not store.leftovers.is_known(path) and storage.exists(path)
         if borrowed:  # Another database's jobs may need this file, so it is never ours to remove.
             storage.publish(draft, path)
-            store.uploads.add(sha256, size, name, borrowed=True)
+            store.uploads.add(sha256, size, name, borrowed=True, sender=sender)
             return
         with _noting(store, storage, path):
             storage.publish(draft, path)
-            store.uploads.add(sha256, size, name)
+            store.uploads.add(sha256, size, name, sender=sender)
 
 
 @contextmanager

@@ -110,20 +110,24 @@ async def _run(
         await supervisor.launched.wait()
         from trainshed_service.server import HttpServer  # Loads while Ray starts.
         from trainshed_service.sweeps.reconciler import Reconciler
+        from trainshed_service.webhooks import WebhookSender
 
         backend = Backend(settings, token, store, storage, supervisor, changes)
         server = HttpServer(backend, listener)
         _announce(settings, token, listener)
         chores = asyncio.create_task(_do_chores(backend, lock))
         sweeps = asyncio.create_task(Reconciler(backend).run())
+        sender = WebhookSender(store.webhooks, settings)
+        webhooks = asyncio.create_task(sender.run())
         stopped = asyncio.create_task(stopping.wait())
-        tasks = [server.task, chores, sweeps, stopped]
+        tasks = [server.task, chores, sweeps, webhooks, stopped]
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         chores.cancel()
         sweeps.cancel()
+        webhooks.cancel()
         changes.close()
-        await asyncio.gather(server.stop(), supervisor.stop())
-        for task in (chores, sweeps):
+        await asyncio.gather(server.stop(), supervisor.stop(), sender.finish())
+        for task in (chores, sweeps, webhooks):
             if not task.cancelled():
                 task.result()
     finally:

@@ -1,11 +1,12 @@
 """The service's settings: each is a flag of `trainshed serve` and a `TRAINSHED_*` variable."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from trainshed_core.home import DEFAULT_HOME, DEFAULT_PORT
 
@@ -15,6 +16,18 @@ LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 def _unless_service_link(port: object) -> object:
     """Kubernetes sets TRAINSHED_PORT=tcp://host:port in every pod if a Service has our name."""
     return DEFAULT_PORT if isinstance(port, str) and port.startswith("tcp://") else port
+
+
+def _host_list(hosts: object) -> object:
+    if not isinstance(hosts, str):
+        return hosts
+    listed = hosts.lower().replace(",", " ").split()
+    for host in listed:
+        if not re.fullmatch(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?", host):
+            raise ValueError(
+                "list each as host or host:port, such as hooks.slack.com, not as a URL"
+            )
+    return listed
 
 
 class Settings(BaseSettings):
@@ -42,6 +55,10 @@ class Settings(BaseSettings):
     """The token that may do everything. Default: one made in the home folder."""
     read_token: str | None = Field(default=None, repr=False)
     """A token that may only read."""
+    webhook_hosts: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_host_list)] = ()
+    """The hosts that `notify` may post to, with commas between them. Default: none."""
+    webhook_secret: str | None = Field(default=None, repr=False)
+    """The key that signs webhooks. Default: one made in the home folder."""
     max_upload_bytes: Annotated[int, Field(ge=1)] = 100 * 2**30
     """The largest upload."""
     unused_upload_seconds: Annotated[float, Field(gt=0)] = 24 * 3600

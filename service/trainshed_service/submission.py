@@ -9,12 +9,13 @@ from trainshed_core.config.inheritance import inherit
 from trainshed_core.config.job import InitFrom
 from trainshed_core.config.parsing import Parsed
 from trainshed_core.config.problems import ConfigError
-from trainshed_core.config.uploads import find_texts
+from trainshed_core.config.uploads import find_texts, find_uploads
 from trainshed_core.config.validation import validate
 from trainshed_core.errors import Problem
 from trainshed_core.protocol import MODEL_FILE
 from trainshed_core.schemas.jobs import Job
 from trainshed_service import housekeeping, layout
+from trainshed_service.api.callers import Caller
 from trainshed_service.backend import Backend
 from trainshed_service.errors import Conflict, Invalid, NotFound
 from trainshed_service.scheduler.policy import never_fits
@@ -23,33 +24,69 @@ from trainshed_service.store.checkpoints import StoredCheckpoint
 from trainshed_service.store.jobs import Idempotency, new_job_id
 from trainshed_service.store.store import Store
 from trainshed_service.store.trials import NewTrial
+from trainshed_service.store.uploads import NO_SUCH_UPLOAD
+from trainshed_service.webhooks import check_notify
 
 _COPY_TRIES = 3
 
 
-def submit(backend: Backend, posted: Parsed, key: str | None = None, dry_run: bool = False) -> Job:
+def submit(
+    backend: Backend, caller: Caller, posted: Parsed, key: str | None = None, dry_run: bool = False
+) -> Job:
     """Queue the job that `posted` describes, or give the one that has this Idempotency-Key."""
     values, lines = posted
-    idempotency = Idempotency.of(key, values) if key and not dry_run else None
+    idempotency = Idempotency.of(caller.name, key, values) if key and not dry_run else None
     # First, since what made the earlier request valid, such as a checkpoint, may be gone by now.
     if idempotency and (earlier := backend.store.jobs.repeated(idempotency)):
         return earlier
     try:
         if dry_run:
-            return backend.store.jobs.preview(preview(backend, values))
-        return _create(backend, _checked(backend, values), idempotency)
+            return backend.store.jobs.preview(preview(backend, caller, values), caller.name)
+        return _create(backend, _allowed(backend, caller, values), caller.name, idempotency)
     except ConfigError as error:
         raise error.with_lines(lines) from None
 
 
-def submit_trial(backend: Backend, values: dict[str, Any], trial: NewTrial) -> Job:
-    return _create(backend, _checked(backend, values), None, trial)
+def submit_trial(backend: Backend, values: dict[str, Any], trial: NewTrial, owner: str) -> Job:
+    """Its owner was allowed the sweep. Limits that were set since then make the trial wait."""
+    return _create(backend, _checked(backend, values), owner, None, trial)
 
 
-def preview(backend: Backend, values: dict[str, Any]) -> dict[str, Any]:
+def preview(backend: Backend, caller: Caller, values: dict[str, Any]) -> dict[str, Any]:
     """The config that a job would be stored with. Raises `ConfigError`."""
-    config = _checked(backend, values)
+    config = _allowed(backend, caller, values)
     return _pinned(config, _start_of(backend.store, config))
+
+
+def priority_problem(store: Store, caller: Caller, priority: int) -> str | None:
+    highest = store.users.account(caller.name).max_priority
+    if highest is None or priority <= highest:
+        return None
+    return f"is above your max_priority of {highest}; lower it, or ask an admin"
+
+
+def _allowed(backend: Backend, caller: Caller, values: dict[str, Any]) -> JobConfig:
+    """The config, if it is valid and this caller may submit it."""
+    config, store = _checked(backend, values), backend.store
+    check_notify(config.notify, backend.settings)
+    wanted = find_uploads(config.model_dump(mode="json"))
+    private = store.uploads.private(set(wanted.values())) if wanted else {}
+    problems = [
+        Problem(field, NO_SUCH_UPLOAD)
+        for field, sha256 in wanted.items()
+        if not caller.may_use_upload(private.get(sha256))
+    ]
+    if "priority" in values and (why := priority_problem(store, caller, config.priority)):
+        problems.append(Problem("priority", why))
+    most = store.users.account(caller.name).max_devices
+    if most is not None and (config.devices.min_count or config.devices.count) > most:
+        why = f"is above your max_devices of {most}; ask for fewer, or ask an admin"
+        problems.append(
+            Problem("devices.min_count" if config.devices.min_count else "devices.count", why)
+        )
+    if problems:
+        raise ConfigError(problems)
+    return config
 
 
 def _checked(backend: Backend, values: dict[str, Any]) -> JobConfig:
@@ -135,12 +172,15 @@ def _pinned(config: JobConfig, start: StoredCheckpoint | None) -> dict[str, Any]
 def _create(
     backend: Backend,
     config: JobConfig,
+    owner: str,
     idempotency: Idempotency | None,
     trial: NewTrial | None = None,
 ) -> Job:
     job_id = new_job_id()
     if config.init_from is None:
-        return backend.store.jobs.create(job_id, _pinned(config, None), idempotency, trial=trial)
+        return backend.store.jobs.create(
+            job_id, _pinned(config, None), idempotency, trial=trial, owner=owner
+        )
     weights_only = config.init_from.weights_only or config.operation != "training"
     # The job gets a copy of its own, so that the source may be deleted before it starts.
     for _ in range(_COPY_TRIES):
@@ -155,7 +195,7 @@ def _create(
             source = config.init_from.job
             scale = 1.0 if weights_only else store.jobs.scale_after(source, start.iteration)
             return store.jobs.create(
-                job_id, _pinned(config, start), idempotency, files, scale, trial
+                job_id, _pinned(config, start), idempotency, files, scale, trial, owner
             )
     raise Conflict(
         f"the files of job {config.init_from.job}'s checkpoint are gone; pause that job if it is "

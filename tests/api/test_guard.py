@@ -72,7 +72,10 @@ def test_the_read_token_reads_everything_and_changes_nothing(api, job, calls):
         query = {"job": job.id} if path == "/v1/history" else {}
         body = None if method in ("GET", "HEAD") else CONFIG
         response = api.http.request(method, path, params=query, json=body, headers=AS_READER)
-        assert response.status_code == (403 if body else 200), (method, path)
+        if body or path == "/v1/users":
+            assert response.status_code == 403, (method, path)
+        else:
+            assert response.status_code == api.http.request(method, path, params=query).status_code
         assert TOKEN not in response.text
     assert (api.http.get("/v1/jobs").json(), api.stored_files()) == before
 
@@ -90,8 +93,16 @@ def test_each_call_that_takes_a_token_declares_its_role(api):
 
 
 def test_whoami_tells_the_tokens_apart(api):
-    assert api.http.get("/v1/whoami").json() == {"access": "write"}
-    assert api.http.get("/v1/whoami", headers=AS_READER).json() == {"access": "read"}
+    assert api.http.get("/v1/whoami").json() == {
+        "access": "write",
+        "name": "service",
+        "role": "admin",
+    }
+    assert api.http.get("/v1/whoami", headers=AS_READER).json() == {
+        "access": "read",
+        "name": "read-token",
+        "role": "viewer",
+    }
 
 
 @pytest.mark.parametrize("read_token", [None, ""])

@@ -217,11 +217,11 @@ class Rig:
     def stop(self):
         self._link.sendall(frame(Stop()))
 
-    def submit(self, count=1, *, stored=None, **changes):
+    def submit(self, count=1, *, stored=None, owner="service", **changes):
         """`stored` replaces keys of the config after it was checked."""
         config = JobConfig.model_validate(CONFIG | {"devices": {"count": count}} | changes)
         job_id = new_job_id()
-        self.store.jobs.create(job_id, config.model_dump(mode="json") | (stored or {}))
+        self.store.jobs.create(job_id, config.model_dump(mode="json") | (stored or {}), owner=owner)
         self.wake(job_id)
         return job_id
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from trainshed_client import full_package
-from trainshed_client.cli import inspecting, serving, starting, steering
+from trainshed_client.cli import accounts, inspecting, serving, starting, steering
 from trainshed_client.cli.exits import report
 from trainshed_client.errors import TrainshedError
 
@@ -21,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for group in (starting, inspecting, steering, serving):
+for group in (starting, inspecting, steering, accounts, serving):
     app.add_typer(group.commands)
 
 
@@ -43,8 +43,8 @@ def _options(
 ) -> None:
     """Train models on a Trainshed service. To begin: `trainshed init`, `trainshed run config.yaml`.
 
-    Commands call TRAINSHED_URL with TRAINSHED_TOKEN, or else the service that runs from the home
-    folder (TRAINSHED_HOME, by default ~/.trainshed).
+    Commands call TRAINSHED_URL with TRAINSHED_TOKEN, else the service of `trainshed login`, else
+    the one that runs from the home folder (TRAINSHED_HOME, by default ~/.trainshed).
     """
 
 

@@ -25,6 +25,8 @@ _States = Annotated[
     list[str] | None, typer.Option("--state", metavar="STATE", help="Repeat it for several.")
 ]
 _Limit = Annotated[int, typer.Option("--limit", "-n", metavar="N", min=1, help="How many.")]
+_Mine = Annotated[bool, typer.Option("--mine", help="Only your own.")]
+_Owner = Annotated[str | None, typer.Option("--owner", metavar="USER", help="Only this user's.")]
 
 
 @commands.command()
@@ -40,6 +42,8 @@ def jobs(
         str | None,
         typer.Option(metavar="ID", help="Only this sweep's trials; with `none`, no trials."),
     ] = None,
+    mine: _Mine = False,
+    owner: _Owner = None,
     sort: Annotated[
         str | None,
         typer.Option(
@@ -58,12 +62,14 @@ def jobs(
     best: dict[str, str] = {}
     after = None
     with connect() as client:
+        owner = client.users.me().name if mine else owner
         while True:
             left = min(limit - len(found), 1000)
             page = client.jobs(
                 state or (),
                 label or (),
                 search=search,
+                owner=owner,
                 sweep=sweep,
                 sort=sort,
                 after=after,
@@ -76,7 +82,7 @@ def jobs(
     if as_json:
         terminal.print_json({"jobs": found, "cursor": after, "total": page.total, "best": best})
     elif not found:
-        filtered = state or label or search or sweep
+        filtered = state or label or search or sweep or owner
         terminal.note("No job matches." if filtered else "No jobs yet. Try `trainshed run CONFIG`.")
     else:
         views.print_jobs(found, best, sort)
@@ -87,6 +93,8 @@ def jobs(
 @commands.command()
 def sweeps(
     state: _States = None,
+    mine: _Mine = False,
+    owner: _Owner = None,
     limit: _Limit = 50,
     as_json: AsJson = False,
 ) -> None:
@@ -94,13 +102,16 @@ def sweeps(
     from trainshed_client.cli import leaderboard, terminal
 
     with connect() as client:
-        page = client.sweeps.list(state or (), limit=limit)
+        owner = client.users.me().name if mine else owner
+        page = client.sweeps.list(state or (), owner=owner, limit=limit)
     if as_json:
         terminal.print_json(page)
     elif page.sweeps:
         leaderboard.print_sweeps(page.sweeps)
     else:
-        terminal.note("No sweep matches." if state else "No sweeps yet. Add `sweep` to a config.")
+        terminal.note(
+            "No sweep matches." if state or owner else "No sweeps yet. Add `sweep` to a config."
+        )
 
 
 @commands.command()

@@ -18,6 +18,7 @@ from trainshed_client.client import Client
 from trainshed_client.embedded import EmbeddedService
 from trainshed_core.schemas.jobs import ENDED
 from trainshed_core.schemas.sweeps import Sweep, Trial, TrialState
+from trainshed_core.schemas.users import SERVICE_USER
 
 SHOWN_TRIALS = 10
 _VALUE_WIDTH = 30
@@ -26,19 +27,24 @@ _BOARD_SECONDS = 0.5
 
 
 def print_sweeps(sweeps: Sequence[Sweep]) -> None:
+    with_owner = any(sweep.owner != SERVICE_USER for sweep in sweeps)
+
     def row(sweep: Sweep) -> list[object]:
         best = f"{sweep.metric} {_value(sweep.best)}" if sweep.best else ""
         done = f"{_done(sweep):,}/{sweep.trials:,}"
         state = state_text(sweep.state)
-        return [sweep.id, sweep.name, state, done, best, views.age(sweep.created_at)]
+        owner = [sweep.owner] if with_owner else []
+        return [sweep.id, sweep.name, *owner, state, done, best, views.age(sweep.created_at)]
 
-    print_table(["ID", "NAME", "STATE", "TRIALS", "BEST", "AGE"], [*map(row, sweeps)], "NAME")
+    headers = ["ID", "NAME", *(["OWNER"] if with_owner else []), "STATE", "TRIALS", "BEST", "AGE"]
+    print_table(headers, [*map(row, sweeps)], "NAME")
 
 
 def sweep_facts(sweep: Sweep) -> RenderableType:
     best = sweep.best
     return facts(
         [
+            ("owner", sweep.owner != SERVICE_USER and sweep.owner),
             ("trials", _counts(sweep)),
             ("parallel", sweep.parallel),
             (

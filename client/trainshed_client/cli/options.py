@@ -1,6 +1,5 @@
 """Arguments that several commands take, and the job that one names."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
@@ -43,9 +42,10 @@ Rank = Annotated[int | None, typer.Option(metavar="N", help="Only this rank.")]
 @contextmanager
 def connect(needs_scheduler: bool = False) -> Iterator["Client"]:
     """Unless the command `needs_scheduler`, an embedded service stands in where none runs."""
+    from trainshed_client.address import Finder
     from trainshed_client.client import Client
 
-    if needs_scheduler or os.environ.get("TRAINSHED_URL"):
+    if needs_scheduler or Finder().url:
         with Client() as client:
             yield client
         return
@@ -77,27 +77,14 @@ def find_job(client: "Client", name: str) -> "Job":
 
 
 def find(client: "Client", name: str, *, to_change: bool = False) -> "Job | Sweep":
-    """Of several with one name, the newest; but none is changed on such a guess."""
-
-    def fits(found: "Job | Sweep") -> bool:
-        return found.name == name or found.id.startswith(name)
-
+    """Of several with one name, your own, and the newest; but none is changed on such a guess."""
     try:
         return client.job(name)
     except NotFound:
-        named: list[Job | Sweep] = [
-            sweep for sweep in client.sweeps.list(search=name[:200]).sweeps if fits(sweep)
-        ]
-        # A sweep's name is part of each of its trials', which would all have to be read.
-        sweep, after = "none" if named else None, None
-        while True:
-            page = client.jobs(search=name[:200], sweep=sweep, after=after, limit=1000)
-            named += filter(fits, page.jobs)
-            if len(named) > 1 or not (after := page.cursor):
-                break
-        if not named:
+        if not (matches := _matches(client, name)):
             raise
-    matches = sorted(named, key=lambda found: found.created_at, reverse=True)
+    if len(matches) > 1 and matches[0].name == name:
+        matches = _matches(client, name, client.users.me().name) or matches
     if len(matches) > 1 and not to_change and matches[0].name == name:
         from trainshed_client.cli.terminal import note
 
@@ -106,3 +93,20 @@ def find(client: "Client", name: str, *, to_change: bool = False) -> "Job | Swee
         ids = ", ".join(job.id for job in matches[:_SHOWN_MATCHES])
         raise Invalid.of({"": f'several jobs match "{name}"; give an id. The newest first: {ids}'})
     return matches[0]
+
+
+def _matches(client: "Client", name: str, owner: str | None = None) -> list["Job | Sweep"]:
+    """The newest first. Where there are several, it may give only some."""
+
+    def fits(found: "Job | Sweep") -> bool:
+        return found.name == name or found.id.startswith(name)
+
+    sweeps = client.sweeps.list(search=name[:200], owner=owner).sweeps
+    named: list[Job | Sweep] = [*filter(fits, sweeps)]
+    # A sweep's name is part of each of its trials', which would all have to be read.
+    sweep, after = "none" if named else None, None
+    while True:
+        page = client.jobs(search=name[:200], sweep=sweep, owner=owner, after=after, limit=1000)
+        named += filter(fits, page.jobs)
+        if len(named) > 1 or not (after := page.cursor):
+            return sorted(named, key=lambda found: found.created_at, reverse=True)

@@ -6,7 +6,7 @@ import typer
 
 from trainshed_client.cli.exits import report
 from trainshed_client.cli.options import AsJson, JobName, JobNames, calls_for, connect, find
-from trainshed_client.errors import Conflict, Invalid, NotFound
+from trainshed_client.errors import Conflict, Invalid, NotFound, Unauthorized
 
 commands = typer.Typer()
 
@@ -103,7 +103,7 @@ def _for_each(names: list[str], action: str, as_json: bool) -> None:
             try:
                 job = find(client, name, to_change=True)
                 changed = getattr(calls_for(client, job), action)(job)
-            except (NotFound, Conflict, Invalid) as error:
+            except (NotFound, Conflict, Invalid, Unauthorized) as error:
                 code = report(error)
                 continue
             if as_json:

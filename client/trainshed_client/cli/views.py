@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from trainshed_client.cli.terminal import facts, print_table, state_text, table, text
-from trainshed_client.cli.text import counted, duration, number, size, values
+from trainshed_client.cli.text import counted, duration, local_time, number, size, values
 from trainshed_core.at import At, Operation
 from trainshed_core.schemas.cluster import Cluster
 from trainshed_core.schemas.history import Epoch
@@ -20,6 +20,7 @@ from trainshed_core.schemas.jobs import (
     TimelineEntry,
 )
 from trainshed_core.schemas.sweeps import Sweep
+from trainshed_core.schemas.users import SERVICE_USER
 
 SHOWN_ROWS = 10
 """How many rows each of a job's tables shows."""
@@ -101,6 +102,8 @@ def print_jobs(jobs: Sequence[Job], best: Mapping[str, str], sort: str | None = 
     # The training loss stands in for the scores of jobs that have none.
     with_loss = any(job.result is None and losses[job.id] is not None for job in jobs)
 
+    with_owner = any(job.owner != SERVICE_USER for job in jobs)
+
     def score(job: Job, metric: str) -> Text:
         value = job.result.metrics.get(metric) if job.result else None
         return starred("" if value is None else number(value), best.get(metric) == job.id)
@@ -108,7 +111,8 @@ def print_jobs(jobs: Sequence[Job], best: Mapping[str, str], sort: str | None = 
     def row(job: Job) -> list[object]:
         name = text(job.name)
         name.truncate(_NAME_WIDTH, overflow="ellipsis")
-        cells: list[object] = [job.id, name, state_text(job.state), _percent(job)]
+        cells: list[object] = [job.id, name, *([job.owner] if with_owner else [])]
+        cells += [state_text(job.state), _percent(job)]
         cells += [score(job, metric) for metric in metrics]
         if with_loss:
             cells.append("" if (loss := losses[job.id]) is None else number(loss))
@@ -117,7 +121,17 @@ def print_jobs(jobs: Sequence[Job], best: Mapping[str, str], sort: str | None = 
         return [*cells, ran, eta, age(job.created_at)]
 
     scores = [*metrics, "TRAIN LOSS"] if with_loss else metrics
-    headers = ["ID", "NAME", "STATE", "DONE", *scores, "RAN", "ETA", "AGE"]
+    headers = [
+        "ID",
+        "NAME",
+        *(["OWNER"] if with_owner else []),
+        "STATE",
+        "DONE",
+        *scores,
+        "RAN",
+        "ETA",
+        "AGE",
+    ]
     print_table(headers, [*map(row, jobs)], "NAME")
 
 
@@ -141,9 +155,10 @@ def job_facts(job: Job) -> RenderableType:
     restarts = f"{job.attempt}, after {counted(job.restarts, 'restart')}"
     return facts(
         [
+            ("owner", job.owner != SERVICE_USER and job.owner),
             ("labels", "  ".join(f"{key}={value}" for key, value in job.labels.items())),
             ("sweep", job.sweep),
-            ("submitted", _clock(job.created_at)),
+            ("submitted", local_time(job.created_at)),
             ("progress", progress(job)),
             ("ran for", job.run_seconds and duration(job.run_seconds)),
             ("devices", job.devices),
@@ -179,7 +194,7 @@ def job_records(
         for kept in checkpoints
     ]
     timeline_rows = [
-        [_clock(entry.time), entry.state or entry.kind, entry.reason]
+        [local_time(entry.time), entry.state or entry.kind, _with_user(entry)]
         for entry in timeline
         if entry.kind != "checkpoint"
     ]
@@ -195,6 +210,12 @@ def job_records(
             yield Group("", table(headers, rows[-SHOWN_ROWS:], headers[-1]))
         if len(rows) > SHOWN_ROWS:
             yield text(f"the last {SHOWN_ROWS} of {len(rows):,}", "dim")
+
+
+def _with_user(entry: TimelineEntry) -> str:
+    if entry.by in (None, SERVICE_USER) or entry.reason.endswith(f" by {entry.by}"):
+        return entry.reason
+    return f"{entry.reason} (by {entry.by})"
 
 
 def cluster_tables(cluster: Cluster) -> Iterator[RenderableType]:
@@ -238,7 +259,3 @@ def _percent(job: Job) -> str:
 def _place(at: At) -> str:
     frame = f", {at.frame.name} {at.frame.iteration}" if at.frame else ""
     return f"{operation_name(at.operation)}, epoch {at.epoch}, iteration {at.iteration}{frame}"
-
-
-def _clock(time: datetime) -> str:
-    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"

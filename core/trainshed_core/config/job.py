@@ -13,6 +13,7 @@ from trainshed_core.config.initializers import InitializerConfig
 from trainshed_core.config.listeners import ListenerConfig
 from trainshed_core.config.losses import LossConfig
 from trainshed_core.config.models import ModelConfig
+from trainshed_core.config.notify import Notify
 from trainshed_core.config.optimizers import OptimizerConfig
 from trainshed_core.config.problems import ConfigError
 from trainshed_core.config.script import Script
@@ -203,6 +204,7 @@ class JobConfig(Section):
     the default for a `script`, is no limit."""
     priority: Priority = 0
     """Higher runs first, and takes devices from lower, which checkpoints and waits."""
+    notify: Notify | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -23,7 +23,7 @@ Parameters = Mapping[str, JsonValue]
 Check = Callable[[dict[str, Any]], JobConfig]
 """Gives the config of these values, or raises `ConfigError`."""
 
-_NOT_SWEPT = ("sweep", "name", "operation", "priority")
+_NOT_SWEPT = ("sweep", "name", "operation", "priority", "notify")
 
 
 def trial_values(config: Mapping[str, Any], parameters: Parameters) -> dict[str, Any]:

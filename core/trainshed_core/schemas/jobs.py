@@ -40,6 +40,8 @@ class Result(Schema):
 class Job(Schema):
     id: str
     name: str
+    owner: str
+    """The user who submitted it, or its sweep."""
     labels: dict[str, str]
     sweep: str | None
     """The id of the sweep that it is a trial of."""
@@ -127,7 +129,7 @@ class Artifacts(Schema):
     artifacts: list[Artifact]
 
 
-TimelineKind = Literal["state", "failure", "checkpoint", "restore", "change"]
+TimelineKind = Literal["state", "failure", "checkpoint", "restore", "change", "request", "webhook"]
 
 
 class TimelineEntry(Schema):
@@ -138,6 +140,8 @@ class TimelineEntry(Schema):
     """The state that the job entered, for the kind `state`."""
     at: At | None
     reason: str
+    by: str | None = None
+    """The user whose request it was."""
     rank: int | None = None
     """The rank that failed, for the kind `failure`."""
     traceback: str | None = None

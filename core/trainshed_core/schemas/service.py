@@ -43,6 +43,8 @@ class Health(Schema):
 
 class Identity(Schema):
     access: Access
+    name: str
+    role: Role
 
 
 class Ticket(Schema):

@@ -49,6 +49,8 @@ class TrialPage(Paged):
 class Sweep(Schema):
     id: str
     name: str
+    owner: str
+    """The user who submitted it."""
     labels: dict[str, str]
     state: State
     reason: str

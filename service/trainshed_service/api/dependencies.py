@@ -1,7 +1,7 @@
 """What routes declare: who may call them, and the parameters that several of them share.
 
-A route's first parameter is `api: ForViewers`, `ForMembers` or `ForAdmins`. That is its only way to
-the store, so it cannot leave its permission out.
+A route's first parameter is `api: ForViewers`, `ForMembers`, `ForOwners` or `ForAdmins`. That is
+its only way to the store, so it cannot leave its permission out.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from trainshed_service.api.metrics import Metrics
 from trainshed_service.api.replies import BodyCache
 from trainshed_service.api.tickets import Tickets
 from trainshed_service.backend import Backend
-from trainshed_service.errors import Forbidden, Invalid
+from trainshed_service.errors import Invalid
 from trainshed_service.store.store import Store
 
 READING_THREADS = 4
@@ -55,24 +55,32 @@ class Api:
 
 
 class Permission(SecurityBase):
-    """The dependency that gives the `Api` to callers of at least this role, and refuses others."""
+    """The dependency that gives the `Api` to callers of at least this role, and refuses others.
+
+    With `owned`, the job or sweep in the path must also be theirs.
+    """
 
     model = HTTPBearer()
     scheme_name = "token"
 
-    def __init__(self, role: Role) -> None:
+    def __init__(self, role: Role, owned: bool = False) -> None:
         self.role = role
+        self.owned = owned
 
     async def __call__(self, request: Request) -> Api:
         caller: Caller = request.user
-        if not caller.has(self.role):
-            raise Forbidden(
-                f"this call needs the role {self.role}, and the token is a {caller.role}'s; "
-                "use another, such as the service's main token"
-            )
-        _refuse_unknown_parameters(request)
         api: Api = request.app.state.api
+        caller.require(self.role)
+        if self.owned and not caller.may(Role.ADMIN):
+            caller.require(self.role, await api.read(lambda: _owner(api.store, request)))
+        _refuse_unknown_parameters(request)
         return replace(api, caller=caller)
+
+
+def _owner(store: Store, request: Request) -> str:
+    if job_id := request.path_params.get("job_id"):
+        return store.jobs.owner(job_id)
+    return store.sweeps.owner(request.path_params["sweep_id"])
 
 
 def _refuse_unknown_parameters(request: Request) -> None:
@@ -84,10 +92,12 @@ def _refuse_unknown_parameters(request: Request) -> None:
 
 ForViewers = Annotated[Api, Depends(Permission(Role.VIEWER))]
 ForMembers = Annotated[Api, Depends(Permission(Role.MEMBER))]
+ForOwners = Annotated[Api, Depends(Permission(Role.MEMBER, owned=True))]
 ForAdmins = Annotated[Api, Depends(Permission(Role.ADMIN))]
 
 _MAX_INDEX = 2**31 - 1
 JobId = Annotated[str, Path(description="The job's `id`.", examples=["j3f9c2a41b07"])]
+Owner = Annotated[str | None, Query(max_length=100, description="Only this user's.")]
 After = Annotated[str | None, Query(max_length=1000, description="The last page's `cursor`.")]
 Cursor = Annotated[str | None, Query(max_length=1000, description="The same as `after`.")]
 Before = Annotated[str | None, Query(max_length=1000, description="The next page's `previous`.")]

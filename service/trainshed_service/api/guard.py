@@ -9,6 +9,7 @@ from trainshed_core.errors import Problem
 from trainshed_service.api.callers import STRANGER, identify
 from trainshed_service.api.dependencies import Api
 from trainshed_service.api.problems import problem_response
+from trainshed_service.errors import Unavailable
 
 _HEADERS = {
     b"x-content-type-options": b"nosniff",
@@ -52,7 +53,10 @@ class Guard:
 
         refusal = None
         if guarded:
-            refusal = await self._authenticate(scope, path) or _tidy_query(scope)
+            try:
+                refusal = await self._authenticate(scope, path) or _tidy_query(scope)
+            except Unavailable:  # Without the database's address, since this may be anybody.
+                refusal = problem_response(503, "the token cannot be checked just now; try again")
         await (refusal or self._app)(scope, receive, send_with_headers)
 
     async def _authenticate(self, scope: Scope, path: str) -> Response | None:
@@ -66,12 +70,13 @@ class Guard:
         if found and query[-1:] in (b"", b"&") and scope["method"] in ("GET", "HEAD"):
             scope["query_string"] = query[:-1]
             maker = self._api.tickets.redeem(ticket, path, query[:-1])
-            caller = caller if caller.role else maker
+            if not caller.role:  # Its maker's token may have been revoked since.
+                caller = await identify(self._api.backend, maker.token)
             if not caller.role:
                 return _unauthorized("this link has been used or has expired; ask for a new one")
         if not caller.role:
-            what = "the token is wrong" if token else "this call needs a token"
-            return _unauthorized(f"{what}; send the service's as `Authorization: Bearer TOKEN`")
+            what = "the token is wrong, revoked or expired" if token else "this call needs a token"
+            return _unauthorized(f"{what}; send yours as `Authorization: Bearer TOKEN`")
         scope["user"] = caller
         return None
 

@@ -24,10 +24,13 @@ from trainshed_service.api.dependencies import (
     Before,
     Cursor,
     ForMembers,
+    ForOwners,
     ForViewers,
     JobId,
+    Owner,
 )
 from trainshed_service.api.openapi import also
+from trainshed_service.errors import Invalid
 from trainshed_service.store.job_list import JobFilter
 
 MAX_JOBS = 1000
@@ -75,7 +78,7 @@ async def submit_job(
     key: IdempotencyKey = None,
 ) -> Job:
     """Queue a job from a config in JSON or YAML."""
-    job = await to_thread.run_sync(submission.submit, api.backend, config, key, dry_run)
+    job = await to_thread.run_sync(submission.submit, api.backend, api.caller, config, key, dry_run)
     if dry_run:
         response.status_code = 200
         return job
@@ -94,6 +97,7 @@ async def list_jobs(
         Query(max_length=20, description="Jobs with all of these: `key=value`, or just `key`."),
     ] = None,
     search: Search = None,
+    owner: Owner = None,
     sweep: Annotated[
         str | None,
         Query(max_length=64, description="A sweep's id, for its trials; `none` for no trials."),
@@ -114,7 +118,7 @@ async def list_jobs(
     """Jobs, by default the newest first."""
     query = partial(
         api.store.jobs.page,
-        JobFilter(set(state or ()), label or (), search, sweep),
+        JobFilter(set(state or ()), label or (), search, sweep, owner),
         sort=sort,
         after=after or cursor,
         before=before,
@@ -126,41 +130,52 @@ async def list_jobs(
 @router.get("/{job_id}", responses=also(304))
 async def get_job(api: ForViewers, job_id: JobId) -> Job:
     """A job, with its state, progress and latest values."""
-    return await api.read(lambda: api.store.jobs.get(job_id))
+    return await api.read(lambda: api.store.jobs.get(job_id, api.caller.acts_for))
 
 
 @router.patch("/{job_id}", responses=also(409))
 async def update_job(
-    api: ForMembers,
+    api: ForOwners,
     job_id: JobId,
     change: Annotated[JobChange, Depends(Document(JobChange, examples.CHANGES))],
 ) -> Job:
     """Rename or relabel a job, or change its priority or learning rate while it runs."""
-    return await _change(api, partial(api.store.jobs.update, **dict(change)), job_id)
+
+    def update(job_id: str, by: str) -> Job:
+        # An admin may have raised it, and sending that back unchanged is no fault.
+        if (
+            change.priority is not None
+            and change.priority > api.store.jobs.get(job_id).priority
+            and (why := submission.priority_problem(api.store, api.caller, change.priority))
+        ):
+            raise Invalid({"priority": why})
+        return api.store.jobs.update(job_id, by, **dict(change))
+
+    return await _change(api, update, job_id)
 
 
 @router.post("/{job_id}/cancel", responses=also(409))
-async def cancel_job(api: ForMembers, job_id: JobId) -> Job:
+async def cancel_job(api: ForOwners, job_id: JobId) -> Job:
     """End a job for good. It keeps its events, logs and checkpoints."""
     return await _change(api, api.store.jobs.cancel, job_id)
 
 
 @router.post("/{job_id}/pause", responses=also(409))
-async def pause_job(api: ForMembers, job_id: JobId) -> Job:
+async def pause_job(api: ForOwners, job_id: JobId) -> Job:
     """Free a job's devices. A running job stays `running` until it has taken a checkpoint."""
     return await _change(api, api.store.jobs.pause, job_id)
 
 
 @router.post("/{job_id}/resume", responses=also(409))
-async def resume_job(api: ForMembers, job_id: JobId) -> Job:
+async def resume_job(api: ForOwners, job_id: JobId) -> Job:
     """Queue a paused or failed job again, to go on from its last checkpoint."""
     job = await _change(api, api.store.jobs.resume, job_id)
     api.backend.scheduler.start()
     return job
 
 
-async def _change(api: Api, action: Callable[[str], Job], job_id: str) -> Job:
-    job = await to_thread.run_sync(action, job_id)
+async def _change(api: Api, action: Callable[[str, str], Job], job_id: str) -> Job:
+    job = await to_thread.run_sync(action, job_id, api.caller.name)
     api.changed(job_id)
     return job
 
@@ -172,7 +187,7 @@ DELETE_RESPONSES = also(409) | {
 
 
 @router.delete("/{job_id}", status_code=204, response_class=Response, responses=DELETE_RESPONSES)
-async def delete_job(api: ForMembers, job_id: JobId) -> Response:
+async def delete_job(api: ForOwners, job_id: JobId) -> Response:
     """Remove a job that has ended, with all its data."""
     gone = await to_thread.run_sync(housekeeping.delete_job, api.store, api.backend.storage, job_id)
     api.changed(job_id)

@@ -46,5 +46,9 @@ async def get_media(
     """An image as PNG, or a text in UTF-8."""
     kind, data = await api.read(lambda: api.store.media.content(job_id, item_id))
     # The bytes are the job's own, so a browser must not take them for anything else.
-    headers = {"X-Content-Type-Options": "nosniff", "Cache-Control": "private, max-age=86400"}
+    headers = {
+        "X-Content-Type-Options": "nosniff",
+        "Cache-Control": "private, max-age=86400",
+        "Vary": "Authorization",
+    }
     return Response(data, media_type=_TYPES[kind], headers=headers)

@@ -22,8 +22,8 @@ _MEANINGS = {
     200: "The answer.",
     206: "The part of the file that `Range` asks for.",
     304: "Nothing has changed since the `ETag` in `If-None-Match`.",
-    401: "The token is missing or wrong.",
-    403: "The token's role does not allow it.",
+    401: "The token is missing, wrong, revoked or expired.",
+    403: "The token's role does not allow it, or it belongs to another user.",
     404: "There is no such job or file.",
     409: "The job's state forbids it.",
     413: "The body is past its limit.",
@@ -87,7 +87,8 @@ def _describe(
         if isinstance(dependency, Document):
             operation["requestBody"] = _request_body(dependency, schemas)
         elif isinstance(dependency, Permission):
-            operation["description"] += f"\n\nIt needs the role `{dependency.role}`."
+            whose = ", and is for the owner or an admin" if dependency.owned else ""
+            operation["description"] += f"\n\nIt needs the role `{dependency.role}`{whose}."
             statuses += [401, 422, 503] + ([] if dependency.role == Role.VIEWER else [403, 507])
     if "requestBody" in operation:
         statuses += [413, 415]

@@ -10,7 +10,7 @@ from pydantic import Field
 from trainshed_core.config.base import Section
 from trainshed_core.config.json_schema import schema_document
 from trainshed_core.schemas.cluster import Cluster
-from trainshed_core.schemas.service import Health, Identity, Role, Ticket
+from trainshed_core.schemas.service import Access, Health, Identity, Role, Ticket
 from trainshed_service.api import examples
 from trainshed_service.api.bodies import Document
 from trainshed_service.api.dependencies import Api, ForViewers
@@ -77,8 +77,11 @@ def get_config_schema() -> dict[str, Any]:
 
 @router.get("/v1/whoami")
 async def get_identity(api: ForViewers) -> Identity:
-    """What the token may do."""
-    return Identity(access="write" if api.caller.has(Role.MEMBER) else "read")
+    """Whose the token is, and what it may do."""
+    caller = api.caller
+    assert caller.role
+    access: Access = "write" if caller.may(Role.MEMBER) else "read"
+    return Identity(access=access, name=caller.name, role=caller.role)
 
 
 @router.post("/v1/tickets")

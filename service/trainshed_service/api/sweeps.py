@@ -15,7 +15,16 @@ from trainshed_core.schemas.sweeps import Importance, Sweep, SweepPage, TrialPag
 from trainshed_service import housekeeping
 from trainshed_service.api import examples
 from trainshed_service.api.bodies import Document, UncheckedDocument
-from trainshed_service.api.dependencies import After, Api, Before, Cursor, ForMembers, ForViewers
+from trainshed_service.api.dependencies import (
+    After,
+    Api,
+    Before,
+    Cursor,
+    ForMembers,
+    ForOwners,
+    ForViewers,
+    Owner,
+)
 from trainshed_service.api.jobs import (
     DELETE_RESPONSES,
     MAX_JOBS,
@@ -55,7 +64,9 @@ async def submit_sweep(
     key: IdempotencyKey = None,
 ) -> Sweep:
     """Start a sweep from a job's config with a `sweep` key, in JSON or YAML."""
-    sweep = await to_thread.run_sync(submission.submit, api.backend, config, key, dry_run)
+    sweep = await to_thread.run_sync(
+        submission.submit, api.backend, api.caller, config, key, dry_run
+    )
     if dry_run:
         response.status_code = 200
         return sweep
@@ -70,6 +81,7 @@ async def list_sweeps(
     api: ForViewers,
     state: States = None,
     search: Search = None,
+    owner: Owner = None,
     after: After = None,
     cursor: Cursor = None,
     before: Before = None,
@@ -77,13 +89,15 @@ async def list_sweeps(
 ) -> SweepPage:
     """Sweeps, the newest first."""
     page = api.store.sweeps.page
-    return await api.read(lambda: page(set(state or ()), search, after or cursor, before, limit))
+    return await api.read(
+        lambda: page(set(state or ()), search, owner, after or cursor, before, limit)
+    )
 
 
 @router.get("/{sweep_id}", responses=also(304))
 async def get_sweep(api: ForViewers, sweep_id: SweepId) -> Sweep:
     """A sweep, with its state, counts of trials and best trial."""
-    return await api.read(lambda: api.store.sweeps.get(sweep_id))
+    return await api.read(lambda: api.store.sweeps.get(sweep_id, api.caller.acts_for))
 
 
 @router.get("/{sweep_id}/trials", responses=also(304))
@@ -132,7 +146,7 @@ async def get_importance(api: ForViewers, sweep_id: SweepId) -> Response:
 
 @router.patch("/{sweep_id}", responses=also(409))
 async def update_sweep(
-    api: ForMembers,
+    api: ForOwners,
     sweep_id: SweepId,
     change: Annotated[SweepChange, Depends(Document(SweepChange, examples.SWEEP_CHANGES))],
 ) -> Sweep:
@@ -143,21 +157,21 @@ async def update_sweep(
 
 
 @router.post("/{sweep_id}/cancel", responses=also(409))
-async def cancel_sweep(api: ForMembers, sweep_id: SweepId) -> Sweep:
+async def cancel_sweep(api: ForOwners, sweep_id: SweepId) -> Sweep:
     """End a sweep and its trials for good."""
-    return await _change(api, api.store.sweeps.cancel, sweep_id)
+    return await _change(api, partial(api.store.sweeps.cancel, by=api.caller.name), sweep_id)
 
 
 @router.post("/{sweep_id}/pause", responses=also(409))
-async def pause_sweep(api: ForMembers, sweep_id: SweepId) -> Sweep:
+async def pause_sweep(api: ForOwners, sweep_id: SweepId) -> Sweep:
     """Start no further trial, and pause the open ones. It stays `running` until they have."""
-    return await _change(api, api.store.sweeps.pause, sweep_id)
+    return await _change(api, partial(api.store.sweeps.pause, by=api.caller.name), sweep_id)
 
 
 @router.post("/{sweep_id}/resume", responses=also(409))
-async def resume_sweep(api: ForMembers, sweep_id: SweepId) -> Sweep:
+async def resume_sweep(api: ForOwners, sweep_id: SweepId) -> Sweep:
     """Go on with a paused sweep, or with a failed one and its failed trials."""
-    sweep = await _change(api, api.store.sweeps.resume, sweep_id)
+    sweep = await _change(api, partial(api.store.sweeps.resume, by=api.caller.name), sweep_id)
     api.backend.scheduler.start()
     return sweep
 
@@ -170,7 +184,7 @@ async def _change(api: Api, action: Callable[[str], list[str]], sweep_id: str) -
 
 
 @router.delete("/{sweep_id}", status_code=204, response_class=Response, responses=DELETE_RESPONSES)
-async def delete_sweep(api: ForMembers, sweep_id: SweepId) -> Response:
+async def delete_sweep(api: ForOwners, sweep_id: SweepId) -> Response:
     """Remove a sweep that has ended, with its trials' jobs and all their data."""
     storage = api.backend.storage
     gone = await to_thread.run_sync(housekeeping.delete_sweep, api.store, storage, sweep_id)

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections import defaultdict, deque
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
@@ -9,7 +10,7 @@ from trainshed_service.api.callers import STRANGER, Caller
 
 TICKET_SECONDS = 60
 MAX_TICKETS = 1000
-"""Past this many unused tickets, the oldest go."""
+"""Only so many of a user's newest tickets are good."""
 
 
 class _Grant(NamedTuple):
@@ -24,13 +25,15 @@ class Tickets:
 
     def __init__(self) -> None:
         self._grants: dict[bytes, _Grant] = {}
+        self._issued: defaultdict[str, deque[bytes]] = defaultdict(deque)
 
     def issue(self, target: str, maker: Caller) -> str:
         """`target`, a path with any query, as a URL that can be got once without a token."""
         path, _, query = quote(target, safe="/?&=%+:,").partition("?")
-        if len(self._grants) >= MAX_TICKETS:
-            del self._grants[next(iter(self._grants))]
-        ticket = secrets.token_urlsafe(24)
+        ticket, theirs = secrets.token_urlsafe(24), self._issued[maker.name]
+        theirs.append(ticket.encode())
+        if len(theirs) > MAX_TICKETS:
+            self._grants.pop(theirs.popleft(), None)
         expires = time.monotonic() + TICKET_SECONDS
         self._grants[ticket.encode()] = _Grant(unquote(path), unquote(query), expires, maker)
         return f"{path}?{query}{'&' if query else ''}ticket={ticket}"

@@ -44,7 +44,7 @@ async def upload_file(
     """Store the body as a file. One that no job uses is removed after a day."""
     limit = api.backend.settings.max_upload_bytes
     chunks = body_chunks(request, limit, "name the file by a path or URL that the workers can read")
-    draft = _Draft(api.backend)
+    draft = _Draft(api.backend, api.caller.name)
     try:
         await _copy(chunks, draft)
         return await to_thread.run_sync(draft.publish, safe_name(filename))
@@ -66,15 +66,19 @@ async def get_upload(
 
     If it is, this counts as sending it: it is kept for another day, under `filename` if given.
     """
-    if filename is not None and not api.caller.has(Role.MEMBER):
+    if filename is not None and not api.caller.may(Role.MEMBER):
         raise Forbidden("only those who may upload may give an upload a name; omit `filename`")
     sha256 = sha256.lower().removeprefix("upload:")
     name = None if filename is None else safe_name(filename)
 
     def renew() -> int | None:
         # A file that the storage has lost must be sent again.
-        if _SHA256.fullmatch(sha256) and api.backend.storage.exists(layout.upload(sha256)):
-            return api.store.uploads.renew(sha256, name)
+        if (
+            _SHA256.fullmatch(sha256)
+            and api.caller.may_use_upload(api.store.uploads.private([sha256]).get(sha256))
+            and api.backend.storage.exists(layout.upload(sha256))
+        ):
+            return api.store.uploads.renew(sha256, name, api.caller.name)
         return None
 
     size = await to_thread.run_sync(renew)
@@ -93,8 +97,9 @@ def safe_name(filename: str) -> str:
 class _Draft:
     """An upload on its way in. Each method blocks. Closing removes it, unless it is published."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, sender: str) -> None:
         self._backend = backend
+        self._sender = sender
         self._hash = hashlib.sha256()
         self._size = 0
         self._stack = ExitStack()
@@ -115,7 +120,9 @@ class _Draft:
         self._file.close()
         sha256 = self._hash.hexdigest()
         store, storage = self._backend.store, self._backend.storage
-        housekeeping.publish_upload(store, storage, self._path, sha256, self._size, name)
+        housekeeping.publish_upload(
+            store, storage, self._path, sha256, self._size, name, self._sender
+        )
         return Upload(ref=UPLOAD_PREFIX + sha256, size=self._size)
 
 

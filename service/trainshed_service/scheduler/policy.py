@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from trainshed_core.config.job import Devices
 from trainshed_core.schemas.cluster import Cluster, DeviceKind
+from trainshed_service.scheduler.fair_share import NEW_ACCOUNT, Account, Accounts, Quotas, in_turn
 
 MAX_WANTED = 4
 MAX_PLACE = 50
@@ -66,11 +67,14 @@ class Demand:
     min_count: int
     priority: int
     order: int
-    """Among equal priorities, the lower goes first."""
+    """Among one user's jobs of equal priority, the lower goes first."""
     held: Placement = field(default_factory=Counter)
     """Empty while the job is queued."""
     leaving: bool = False
     """Whether it is about to give its devices back."""
+    owner: str = ""
+    is_trial: bool = False
+    submitted_at: int = 0
 
 
 @dataclass(slots=True)
@@ -114,6 +118,8 @@ class Plan:
     suspend: dict[str, str] = field(default_factory=dict)
     """Running jobs that are to checkpoint and queue again, and why."""
     wait: dict[str, str] = field(default_factory=dict)
+    at_quota: set[str] = field(default_factory=set)
+    """The users whose `max_devices` keeps a job waiting."""
     too_large: dict[str, str] = field(default_factory=dict)
     """Jobs that the whole cluster is too small for. They hold nobody up."""
     wanted: list[tuple[Shape, int]] = field(default_factory=list)
@@ -133,41 +139,64 @@ def depth(running: Sequence[Demand], rooms: Rooms) -> int:
     return free + len(running) + MAX_PLACE
 
 
-def wait_reason(job: Demand, place: int | None = None, reserved_for: str | None = None) -> str:
+def wait_reason(
+    job: Demand, account: Account, place: int | None = None, reserved_for: str | None = None
+) -> str:
     """`place` counts from 1. None is somewhere behind `MAX_PLACE`."""
     parts = [f"waiting for {job.shape.describe(job.min_count)}"]
     if place is None or place > MAX_PLACE:
-        return f"{parts[0]}; at least {MAX_PLACE} jobs are ahead in the queue"
-    if place > 1:
-        parts.append(f"number {place} in the queue")
-    if reserved_for:
-        parts.append(f"the idle devices are reserved for job {reserved_for}")
+        parts.append(f"at least {MAX_PLACE} jobs are ahead in the queue")
+    else:
+        if place > 1:
+            parts.append(f"number {place} in the queue")
+        if reserved_for:
+            parts.append(f"the idle devices are reserved for job {reserved_for}")
+    if job.priority == account.max_priority:
+        parts.append(f"it is at {job.owner}'s max_priority of {account.max_priority}")
     return "; ".join(parts)
 
 
-def plan(queued: Sequence[Demand], running: Sequence[Demand], rooms: Rooms) -> Plan:
-    """Serve the queue by priority, then by age.
+def plan(
+    queued: Sequence[Demand],
+    running: Sequence[Demand],
+    rooms: Rooms,
+    accounts: Accounts | None = None,
+) -> Plan:
+    """Serve the queue by priority, then by fair share, then by age, within each user's quota.
 
     A job that must wait reserves the devices that it will get, so later jobs fill only the gaps
     that do not delay it.
     """
     result = Plan()
-    rooms = _copy(rooms)
+    rooms, accounts = _copy(rooms), accounts or {}
+    quotas = Quotas(running, accounts)
     sizes = [(room.cpus, room.gpus) for room in rooms.values()]
     too_large = cache(lambda shape, least: _too_large(shape, least, sizes))
     holders = list(running)
     exhausted: set[Shape] = set()  # Those of which every device, busy or not, is reserved.
     shapes = {job.shape for job in queued}
     reserved_for: dict[Shape, str] = {}  # The first job to reserve idle devices of each shape.
-    for job in sorted(queued, key=_queue_order):
+    place = 0
+    for job in in_turn(queued, running, accounts):
+        allowed = quotas.allowed(job.owner, job.count)
+        if job.min_count <= allowed < job.count:
+            job = replace(job, count=allowed)
         if why := too_large(job.shape, job.min_count):
             result.too_large[job.job_id] = why
+        elif allowed < job.min_count:
+            result.wait[job.job_id], victims = quotas.hold_back(job)
+            result.suspend |= {victim.job_id: _preempted_by(job) for victim in victims}
+            result.at_quota.add(job.owner)
+            continue
         elif job.shape not in exhausted and (count := _starts_on(job, holders, rooms)):
             result.start[job.job_id] = _take(job.shape, count, rooms)
+            quotas.claim(job.owner, count)
             continue
         else:
-            place = len(result.wait) + 1
-            result.wait[job.job_id] = wait_reason(job, place, reserved_for.get(job.shape))
+            place += 1
+            quotas.claim(job.owner, job.min_count)
+            account = accounts.get(job.owner, NEW_ACCOUNT)
+            result.wait[job.job_id] = wait_reason(job, account, place, reserved_for.get(job.shape))
             if job.shape not in exhausted:
                 idle = {shape: _fits(shape, rooms) for shape in shapes - reserved_for.keys()}
                 _reserve(job, holders, rooms, result.suspend)
@@ -175,20 +204,26 @@ def plan(queued: Sequence[Demand], running: Sequence[Demand], rooms: Rooms) -> P
                 if not _fits_without(job.shape, holders, rooms):
                     exhausted.add(job.shape)
         result.want(job.shape, job.min_count)
-    for job in sorted(holders, key=_queue_order):
-        if missing := job.count - job.held.total():
+    _grow(holders, rooms, quotas, result)
+    return result
+
+
+def _grow(holders: list[Demand], rooms: Rooms, quotas: Quotas, result: Plan) -> None:
+    """Give what no queued job has taken or reserved to elastic jobs."""
+    for job in sorted(holders, key=lambda job: (-job.priority, job.order)):
+        if missing := quotas.allowed(job.owner, job.count - job.held.total()):
             if more := min(missing, _fits(job.shape, rooms)):
                 _take(job.shape, more, rooms)
+                quotas.claim(job.owner, more)
                 if not job.leaving:
                     size = job.shape.describe(job.held.total() + more)
                     result.suspend[job.job_id] = f"growing to {size}"
             else:
                 result.want(job.shape, missing)
-    return result
 
 
-def _queue_order(job: Demand) -> tuple[int, int]:
-    return -job.priority, job.order
+def _preempted_by(job: Demand) -> str:
+    return f"preempted by job {job.job_id} of priority {job.priority}"
 
 
 def _copy(rooms: Rooms) -> Rooms:
@@ -267,7 +302,7 @@ def _reserve(job: Demand, holders: list[Demand], rooms: Rooms, suspend: dict[str
     victims = [holder for holder in needed if not holder.leaving]
     if later >= job.min_count and all(victim.priority < job.priority for victim in victims):
         for victim in victims:
-            suspend[victim.job_id] = f"preempted by job {job.job_id} of priority {job.priority}"
+            suspend[victim.job_id] = _preempted_by(job)
 
     then = _vacate(needed, _copy(rooms))
     _take(job.shape, min(job.count, _fits(job.shape, then)), then)

@@ -1,51 +1,77 @@
 """The queued jobs, kept so that a pass costs the same however many there are."""
 
+import heapq
 from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator
+from itertools import islice
 
 from trainshed_service.scheduler.entry import JobEntry
+from trainshed_service.scheduler.fair_share import NEW_ACCOUNT, Account, Accounts
+
+_Turn = tuple[int, float, int, JobEntry]
 
 
 class JobQueue:
-    """Jobs that ask for the same devices share a lane, in the order in which they would start.
+    """One user's jobs that ask for the same devices share a lane, in the order of their starts.
 
     No job overtakes another of its lane, so the policy needs only the front of each.
     """
 
     def __init__(self) -> None:
-        self._lanes: dict[Hashable, list[JobEntry]] = {}
+        self._lanes: dict[Hashable, dict[str, list[JobEntry]]] = {}
+        """By the devices, and then by the owner."""
 
     def __iter__(self) -> Iterator[JobEntry]:
-        return (entry for lane in self._lanes.values() for entry in lane)
+        return (e for lanes in self._lanes.values() for lane in lanes.values() for e in lane)
+
+    @property
+    def owners(self) -> set[str]:
+        return {owner for lanes in self._lanes.values() for owner in lanes}
 
     def add(self, entry: JobEntry) -> None:
-        insort(self._lanes.setdefault(_lane(entry), []), entry, key=_order)
+        lanes = self._lanes.setdefault(_devices(entry), {})
+        insort(lanes.setdefault(entry.row.owner, []), entry, key=_order)
 
     def remove(self, entry: JobEntry) -> None:
         """Call it before the entry's row changes, since the row gives its place."""
-        lane = self._lanes[_lane(entry)]
+        lanes = self._lanes[_devices(entry)]
+        lane = lanes[entry.row.owner]
         del lane[bisect_left(lane, _order(entry), key=_order)]
         if not lane:
-            del self._lanes[_lane(entry)]
+            del lanes[entry.row.owner]
+        if not lanes:
+            del self._lanes[_devices(entry)]
 
-    def front(self, depth: int, now: int) -> tuple[list[JobEntry], list[JobEntry]]:
-        """The first `depth` jobs of each lane that may start, and those passed that back off."""
+    def front(
+        self, depth: int, now: int, accounts: Accounts
+    ) -> tuple[list[JobEntry], list[JobEntry]]:
+        """The jobs that may start next, and those passed on the way that back off.
+
+        That is the first of each lane, and `depth` in all of those that ask for the same devices.
+        """
         ready: list[JobEntry] = []
-        backing_off = []
-        for lane in self._lanes.values():
-            enough = len(ready) + depth
+        backing_off: list[JobEntry] = []
+
+        def turns(lane: list[JobEntry], account: Account) -> Iterator[_Turn]:
+            devices = 0
             for entry in lane:
-                if len(ready) == enough:
-                    break
                 if entry.row.not_before > now:
                     backing_off.append(entry)
                 elif entry.attempt is None:
-                    ready.append(entry)
+                    yield -entry.row.priority, account.use_with(devices), entry.row.key, entry
+                    devices += entry.devices.min_count or entry.devices.count
+                    if account.max_devices is not None and devices > account.max_devices:
+                        return
+
+        for lanes in self._lanes.values():
+            lines = [turns(lane, accounts.get(name, NEW_ACCOUNT)) for name, lane in lanes.items()]
+            firsts = [turn for line in lines for turn in islice(line, 1)]
+            ready += [turn[-1] for turn in (*firsts, *islice(heapq.merge(*lines), depth - 1))]
         return ready, backing_off
 
 
-def _lane(entry: JobEntry) -> Hashable:
-    """All that the policy tells jobs apart by, but for `_order`."""
+def _devices(entry: JobEntry) -> Hashable:
+    """All that the policy tells jobs apart by, but for their owner and `_order`."""
     return entry.devices, entry.row.device_kind
 
 

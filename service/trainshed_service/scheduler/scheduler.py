@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from ray.exceptions import RayError
 
 from trainshed_core.schemas.jobs import ACTIVE, Failure, State
+from trainshed_core.schemas.users import SERVICE_USER
 from trainshed_service.errors import DiskFull, NotFound, Superseded, Unavailable
 from trainshed_service.scheduler import endings, policy
 from trainshed_service.scheduler.attempt import Attempt
@@ -17,6 +18,7 @@ from trainshed_service.scheduler.cluster import RayCluster
 from trainshed_service.scheduler.context import SchedulerContext
 from trainshed_service.scheduler.disks import Disks
 from trainshed_service.scheduler.entry import JobEntry
+from trainshed_service.scheduler.fair_share import NEW_ACCOUNT, Accounts, quota_reason
 from trainshed_service.scheduler.ledger import Ledger
 from trainshed_service.scheduler.messages import WATCH_SECONDS
 from trainshed_service.scheduler.pool import Device
@@ -43,6 +45,8 @@ class Scheduler:
         self._wake = wake
         self._reasons = Reasons(context, wake)
         self._held: str | None = None
+        self._limits: dict[str, tuple[int | None, int | None]] = {}
+        """Each user's limits, as the reasons of their queued jobs give them."""
         self._early_watches: set[str] = set()
         """Jobs that somebody began to read before we had read their rows."""
         self._orphans: set[JobEntry] = set()
@@ -89,13 +93,16 @@ class Scheduler:
         for entry, attempt in self.running:
             with self._containing(entry):
                 await self._steer(entry.row, attempt)
+        accounts = await self._read_accounts()
         cluster, now = self._cluster, clock.now()
         running = [_holding(entry, attempt) for entry, attempt in self.running]
         rooms = {machine.id: cluster.pool.room(machine) for machine in cluster.usable}
-        front, backing_off = self.ledger.queue.front(policy.depth(running, rooms), now)
+        front, backing_off = self.ledger.queue.front(policy.depth(running, rooms), now, accounts)
         has_gpus, hold = cluster.has_gpus, self.hold
         demands = {entry.row.id: _demand(entry, has_gpus) for entry in front}
-        plan = policy.Plan() if hold else policy.plan(list(demands.values()), running, rooms)
+        plan = (
+            policy.Plan() if hold else policy.plan(list(demands.values()), running, rooms, accounts)
+        )
         for entry, attempt in self.running:
             if reason := plan.suspend.get(entry.row.id):
                 attempt.suspend(reason)
@@ -103,7 +110,7 @@ class Scheduler:
             with self._containing(self._jobs[job_id]):
                 await self._start(self._jobs[job_id], demands[job_id].shape, placement)
         cluster.request(plan.wanted)
-        await self._explain(plan, hold, now)
+        await self._explain(plan, accounts, hold, now)
         return min(((entry.row.not_before - now) / 1000 for entry in backing_off), default=None)
 
     async def _read(self) -> None:
@@ -120,6 +127,19 @@ class Scheduler:
         for job_id in self._early_watches & self._jobs.keys():
             self.watch(job_id)
         self._early_watches -= early
+
+    async def _read_accounts(self) -> Accounts:
+        """Those of the users who have open jobs. The service's own, alone, has nothing to share."""
+        owners = self.ledger.queue.owners | {entry.row.owner for entry, _ in self.running}
+        if owners <= {SERVICE_USER}:
+            return {}
+        accounts = await asyncio.to_thread(self._context.store.users.accounts, owners)
+        for name, account in accounts.items():
+            limits = account.max_devices, account.max_priority
+            if self._limits.setdefault(name, limits) != limits:
+                self._limits[name] = limits
+                self._reasons.outdate(self.ledger.queue)
+        return accounts
 
     async def _requeue(self, job: OpenJob) -> None:
         ending = Ending(State.QUEUED, "the service or its Ray was restarted")
@@ -173,7 +193,9 @@ class Scheduler:
     async def _diagnose(self, devices: list[Device]) -> str | None:
         return await self._disks.check() or await self._cluster.diagnose(devices)
 
-    async def _explain(self, plan: policy.Plan, hold: str | None, now: int) -> None:
+    async def _explain(
+        self, plan: policy.Plan, accounts: Accounts, hold: str | None, now: int
+    ) -> None:
         """Tell the jobs that did not start why, and fail those that never can."""
         front = {self._jobs[job_id]: why for job_id, why in plan.wait.items()}
         for job_id, why in plan.too_large.items():
@@ -192,7 +214,10 @@ class Scheduler:
                 return f"{HELD}: {hold}"
             if entry.row.not_before > now:
                 return "waiting for its next try"
-            return policy.wait_reason(_demand(entry, has_gpus))
+            job, account = _demand(entry, has_gpus), accounts.get(entry.row.owner, NEW_ACCOUNT)
+            if job.owner in plan.at_quota and account.max_devices is not None:
+                return quota_reason(job, account.max_devices)
+            return policy.wait_reason(job, account)
 
         await self._reasons.write(front, behind)
 
@@ -238,7 +263,17 @@ def _demand(entry: JobEntry, has_gpus: bool) -> policy.Demand:
     on_gpus = job.device_kind == "cuda" if job.device_kind else has_gpus
     shape = policy.shape_of(devices, on_gpus)
     least = devices.min_count or devices.count
-    return policy.Demand(job.id, shape, devices.count, least, job.priority, job.key)
+    return policy.Demand(
+        job.id,
+        shape,
+        devices.count,
+        least,
+        job.priority,
+        job.key,
+        owner=job.owner,
+        is_trial=job.sweep is not None,
+        submitted_at=job.created_at,
+    )
 
 
 def _holding(entry: JobEntry, attempt: Attempt) -> policy.Demand:
@@ -250,6 +285,7 @@ def _holding(entry: JobEntry, attempt: Attempt) -> policy.Demand:
         min_count=len(attempt.devices),
         priority=entry.row.priority if attempt.suspendable else _NEVER_PREEMPTED,
         order=entry.row.key,
+        owner=entry.row.owner,
         held=Counter(device.node for device in attempt.devices),
         leaving=attempt.leaving is not None,
     )

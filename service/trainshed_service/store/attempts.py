@@ -12,6 +12,8 @@ from trainshed_core.at import At
 from trainshed_core.protocol import Progress, ScaleChange
 from trainshed_core.schemas.cluster import DeviceKind
 from trainshed_core.schemas.jobs import ACTIVE, Failure, State
+from trainshed_core.schemas.service import Role
+from trainshed_core.schemas.users import SERVICE_USER
 from trainshed_service.errors import NotFound
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
@@ -20,6 +22,7 @@ from trainshed_service.store.results import refresh_result
 from trainshed_service.store.run_time import count_run_time
 from trainshed_service.store.states import at_of, change, move
 from trainshed_service.store.tables.jobs import jobs, scale_changes
+from trainshed_service.store.tables.users import users
 from trainshed_service.store.timeline import record
 
 
@@ -37,6 +40,9 @@ class OpenJob(NamedTuple):
     not_before: int
     learning_rate_scale: float
     device_kind: DeviceKind | None
+    owner: str
+    sweep: str | None
+    created_at: int
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,9 @@ class Claim:
     config: dict[str, Any]
     restarts: int
     last_failure: Failure | None
+    owner: str = SERVICE_USER
+    trusted: bool = True
+    """Whether the owner is an admin now."""
 
 
 @dataclass(frozen=True)
@@ -111,10 +120,16 @@ class AttemptStore:
                 return None
             attempt = 0 if row.started_at is None else row.attempt + 1
             started_at = row.started_at or clock.now()
-            values = {"attempt": attempt, "devices": devices, "started_at": started_at}
+            values: dict[str, Any] = {
+                "attempt": attempt,
+                "devices": devices,
+                "started_at": started_at,
+            }
             move(connection, row, State.STARTING, reason, device_kind=kind, **values)
+            role = select(users.c.role).where(users.c.name == row.owner)
+            trusted = row.owner == SERVICE_USER or connection.scalar(role) == Role.ADMIN
         failure = Failure.model_validate(row.error) if row.error else None
-        return Claim(job_id, attempt, row.config, row.restarts, failure)
+        return Claim(job_id, attempt, row.config, row.restarts, failure, row.owner, trusted)
 
     def restored(self, claim: Claim, at: At | None) -> None:
         """Note the checkpoint that a later attempt goes on from; None for the start."""
@@ -153,7 +168,8 @@ class AttemptStore:
         with self._database.write() as connection:
             key = hold_attempt(connection, job_id, attempt)
             row = job_row(connection, job_id)
-            values = dict(ending.values, not_before=clock.now() + int(ending.delay_seconds * 1000))
+            not_before = clock.now() + int(ending.delay_seconds * 1000)
+            values: dict[str, Any] = {**ending.values, "not_before": not_before}
             if failure := ending.failure:
                 values["error"] = failure.model_dump(mode="json")
                 record(

@@ -41,9 +41,12 @@ class JobFilter:
     search: str | None = None
     sweep: str | None = None
     """The id of the sweep whose trials they are, or `none`."""
+    owner: str | None = None
 
     def conditions(self) -> list[ColumnElement[bool]]:
         conditions = [_has_label(storable(label)) for label in self.labels]
+        if self.owner:
+            conditions.append(jobs.c.owner == storable(self.owner))
         if self.states:
             conditions.append(jobs.c.state.in_(self.states))
         if self.search:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from sqlalchemy import Connection, delete, func, insert, select
 
 from trainshed_core.protocol import FileInfo
 from trainshed_core.schemas.jobs import ENDED, Job, JobPage, State
+from trainshed_core.schemas.users import SERVICE_USER
 from trainshed_service import layout
 from trainshed_service.errors import Conflict, Invalid
 from trainshed_service.store import clock
@@ -21,11 +22,13 @@ from trainshed_service.store.files import discard, put_files
 from trainshed_service.store.job_list import JobFilter, best_jobs, fold, sorted_jobs
 from trainshed_service.store.ownership import JobRow, job_row
 from trainshed_service.store.paging import read_page
-from trainshed_service.store.states import change, move
+from trainshed_service.store.states import change, move, set_priority
 from trainshed_service.store.tables.jobs import checkpoints, job_labels, jobs, scale_changes
-from trainshed_service.store.timeline import record
+from trainshed_service.store.timeline import by_request, record
 from trainshed_service.store.trials import NewTrial, add_trial, reopen_trial
 from trainshed_service.store.uploads import use_uploads
+from trainshed_service.store.usage import within_max_priority
+from trainshed_service.store.webhooks import with_notify
 
 WAITING = "waiting for devices"
 
@@ -42,9 +45,11 @@ class Idempotency:
     """Tells a repeated request from another one that uses the key again."""
 
     @staticmethod
-    def of(key: str, config: dict[str, Any]) -> "Idempotency":
+    def of(user: str, key: str, config: dict[str, Any]) -> "Idempotency":
+        """Each user has keys of their own. No header holds a line break, so none is another's."""
+        scoped = key if user == SERVICE_USER else f"{user}\n{key}"
         return Idempotency(
-            key, hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
+            scoped, hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
         )
 
     def expect_repeat(self, holder: str, its_hash: str) -> None:
@@ -64,9 +69,10 @@ class JobStore:
         init_files: Sequence[FileInfo] = (),
         learning_rate_scale: float = 1.0,
         trial: NewTrial | None = None,
+        owner: str = SERVICE_USER,
     ) -> Job:
         """Queue a job. If the key is taken, give the job that has it, whose id is another."""
-        values = _new_row(job_id, config) | {"sweep": trial and trial.sweep_id}
+        values = _new_row(job_id, config, owner) | {"sweep": trial and trial.sweep_id}
         if idempotency:
             values |= {"idempotency_key": idempotency.key, "request_hash": idempotency.request_hash}
         statement = (
@@ -75,6 +81,7 @@ class JobStore:
             .returning(jobs)
         )
         with self._database.write() as connection:
+            values["priority"] = within_max_priority(connection, owner, config["priority"])
             row = connection.execute(statement, values).first()
             if row is None:
                 assert idempotency is not None
@@ -82,27 +89,36 @@ class JobStore:
                 assert earlier is not None
                 return earlier
             sweep_key = add_trial(connection, trial, job=row.key) if trial else None
-            use_uploads(connection, row.key, config, sweep_key)
+            use_uploads(connection, row.key, config, owner, sweep_key)
             _put_labels(connection, row.key, config["labels"])
             put_files(connection, row.key, "init", init_files)
-            record(connection, row.key, 0, "state", "submitted", state=State.QUEUED)
+            record(connection, row.key, 0, "state", "submitted", state=State.QUEUED, by=owner)
             if learning_rate_scale != 1:
                 _ask_for_scale(connection, row, learning_rate_scale)
-            return _job(row._asdict() | {"learning_rate_scale": learning_rate_scale}, {})
+            return _job(
+                row._asdict() | {"learning_rate_scale": learning_rate_scale}, {}, for_owner=True
+            )
 
-    def preview(self, config: dict[str, Any]) -> Job:
+    def preview(self, config: dict[str, Any], owner: str) -> Job:
         """The job that `create` would make, with an empty id."""
         unset = dict.fromkeys(jobs.c.keys())
-        return _job(unset | _new_row("", config) | {"reason": "a dry run: nothing was queued"}, {})
+        row = unset | _new_row("", config, owner) | {"reason": "a dry run: nothing was queued"}
+        return _job(row, {}, for_owner=True)
 
     def repeated(self, idempotency: Idempotency) -> Job | None:
         """The job that an earlier request with this key made."""
         with self._database.read() as connection:
             return _repeated(connection, idempotency)
 
-    def get(self, job_id: str) -> Job:
+    def get(self, job_id: str, acts_for: Callable[[str], bool] = lambda owner: False) -> Job:
+        """Its config has `notify` only for a reader who `acts_for` its owner."""
         with self._database.read() as connection:
-            return _jobs(connection, [job_row(connection, job_id)])[0]
+            row = job_row(connection, job_id)
+            return _jobs(connection, [row], acts_for(row.owner))[0]
+
+    def owner(self, job_id: str) -> str:
+        with self._database.read() as connection:
+            return str(job_row(connection, job_id).owner)
 
     def scale_after(self, job_id: str, iteration: int) -> float:
         """The `learning_rate_scale` that the job goes on with from its checkpoint there."""
@@ -144,24 +160,25 @@ class JobStore:
             rows = connection.execute(select(jobs.c.state, func.count()).group_by(jobs.c.state))
             return dict.fromkeys(State, 0) | {State(state): count for state, count in rows}
 
-    def cancel(self, job_id: str) -> Job:
+    def cancel(self, job_id: str, by: str = SERVICE_USER) -> Job:
         with self._holding(job_id) as (connection, row):
-            move(connection, row, State.CANCELLED, "cancelled by request")
+            move(connection, row, State.CANCELLED, f"cancelled {by_request(by)}", by)
         return self.get(job_id)
 
-    def pause(self, job_id: str) -> Job:
+    def pause(self, job_id: str, by: str = SERVICE_USER) -> Job:
         with self._holding(job_id) as (connection, row):
-            pause_job(connection, row)
+            pause_job(connection, row, by)
         return self.get(job_id)
 
-    def resume(self, job_id: str) -> Job:
+    def resume(self, job_id: str, by: str = SERVICE_USER) -> Job:
         with self._holding(job_id) as (connection, row):
-            resume_job(connection, row)
+            resume_job(connection, row, by)
         return self.get(job_id)
 
     def update(
         self,
         job_id: str,
+        by: str = SERVICE_USER,
         *,
         name: str | None = None,
         labels: Mapping[str, str] | None = None,
@@ -170,18 +187,20 @@ class JobStore:
     ) -> Job:
         """Change what is not None. `labels` replace all the job's labels."""
         with self._holding(job_id) as (connection, row):
-            if name is not None:
+            if name is not None and name != row.name:
                 change(connection, row.key, name=name, folded_name=fold(name))
-            if labels is not None:
+                _note_request(connection, row, f'renamed to "{name}"', by)
+            if labels is not None and labels != row.labels:
+                _note_request(connection, row, "its labels were changed", by)
                 change(connection, row.key, labels=labels)
                 connection.execute(delete(job_labels).where(job_labels.c.job == row.key))
                 _put_labels(connection, row.key, labels)
             if priority is not None and priority != row.priority:
-                change(connection, row.key, priority=priority)
-                reason = f"priority changed from {row.priority} to {priority}"
-                record(connection, row.key, row.attempt, "change", reason)
+                set_priority(connection, row, priority, by)
             if learning_rate_scale is not None and learning_rate_scale != row.learning_rate_scale:
                 _ask_for_scale(connection, row, learning_rate_scale)
+                asked = f"asked for a learning_rate_scale of {learning_rate_scale:g}"
+                _note_request(connection, row, asked, by)
         return self.get(job_id)
 
     def delete(self, job_id: str) -> None:
@@ -197,7 +216,7 @@ class JobStore:
             yield connection, job_row(connection, job_id, hold=True)
 
 
-def pause_job(connection: Connection, row: JobRow) -> None:
+def pause_job(connection: Connection, row: JobRow, by: str) -> None:
     """A running job goes on until it has its checkpoint; any other pauses at once."""
     if row.state == State.RUNNING and not row.pausable:
         raise Conflict(
@@ -206,20 +225,26 @@ def pause_job(connection: Connection, row: JobRow) -> None:
         )
     if row.state == State.RUNNING:
         change(connection, row.key, pausing=True, reason="taking a checkpoint to pause")
+        _note_request(connection, row, "asked to pause", by)
     else:
-        move(connection, row, State.PAUSED, "paused by request")
+        move(connection, row, State.PAUSED, f"paused {by_request(by)}", by)
 
 
-def resume_job(connection: Connection, row: JobRow) -> None:
+def resume_job(connection: Connection, row: JobRow, by: str) -> None:
     if row.pausing:
         change(connection, row.key, pausing=False, reason="resumed before it had paused")
+        _note_request(connection, row, "called off the pause", by)
     elif row.state not in (State.PAUSED, State.FAILED):
         fork = ". To train on from its checkpoint, fork it" if row.state in ENDED else ""
         raise Conflict(f"job {row.id} is {row.state}; only a paused or failed job resumes{fork}")
     else:
         fresh = {"restarts": 0, "error": None} if row.state == State.FAILED else {}
-        move(connection, row, State.QUEUED, "resumed by request", not_before=0, **fresh)
+        move(connection, row, State.QUEUED, f"resumed {by_request(by)}", by, not_before=0, **fresh)
         reopen_trial(connection, row.key)
+
+
+def _note_request(connection: Connection, row: JobRow, what: str, by: str) -> None:
+    record(connection, row.key, row.attempt, "request", what, by=by)
 
 
 def delete_jobs(connection: Connection, rows: Sequence[JobRow]) -> None:
@@ -227,13 +252,15 @@ def delete_jobs(connection: Connection, rows: Sequence[JobRow]) -> None:
     discard(connection, [layout.job(row.id) for row in rows])
 
 
-def _new_row(job_id: str, config: dict[str, Any]) -> dict[str, Any]:
+def _new_row(job_id: str, config: dict[str, Any], owner: str) -> dict[str, Any]:
     return {
         "id": job_id,
         "name": config["name"],
         "folded_name": fold(config["name"]),
         "labels": config["labels"],
-        "config": config,
+        "owner": owner,
+        "config": config | {"notify": None},
+        "notify": config.get("notify"),
         "state": State.QUEUED,
         "reason": WAITING,
         "attempt": 0,
@@ -243,6 +270,7 @@ def _new_row(job_id: str, config: dict[str, Any]) -> dict[str, Any]:
         "pausing": False,
         "pausable": not config.get("script"),
         "run_milliseconds": 0,
+        "uncharged_milliseconds": 0,
         "devices": 0,
         "not_before": 0,
         "created_at": clock.now(),
@@ -254,7 +282,7 @@ def _repeated(connection: Connection, idempotency: Idempotency) -> Job | None:
     if row is None:
         return None
     idempotency.expect_repeat(f"job {row.id}", row.request_hash)
-    return _jobs(connection, [row])[0]
+    return _jobs(connection, [row], for_owner=True)[0]
 
 
 def _put_labels(connection: Connection, key: int, labels: Mapping[str, str]) -> None:
@@ -273,16 +301,18 @@ def _ask_for_scale(connection: Connection, row: JobRow, scale: float) -> None:
     change(connection, row.key, learning_rate_scale=scale)
 
 
-def _jobs(connection: Connection, rows: Sequence[JobRow]) -> list[Job]:
+def _jobs(connection: Connection, rows: Sequence[JobRow], for_owner: bool = False) -> list[Job]:
     latest = latest_values(connection, [row.key for row in rows])
-    return [_job(row._asdict(), latest.get(row.key, {})) for row in rows]
+    return [_job(row._asdict(), latest.get(row.key, {}), for_owner) for row in rows]
 
 
-def _job(row: dict[str, Any], latest: Mapping[Any, Any]) -> Job:
+def _job(row: dict[str, Any], latest: Mapping[Any, Any], for_owner: bool) -> Job:
     times = {
         name: row[name] and clock.to_datetime(row[name])
         for name in ("created_at", "started_at", "ended_at")
     }
     error = row["error"] if row["state"] == State.FAILED else None
     derived = {"latest": latest, "error": error, "run_seconds": row["run_milliseconds"] / 1000}
+    if for_owner:
+        derived["config"] = with_notify(row)
     return Job.model_validate(row | times | derived)

@@ -10,13 +10,19 @@ from trainshed_core.schemas.jobs import ACTIVE
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
 from trainshed_service.store.tables.jobs import jobs
+from trainshed_service.store.usage import charge
 
 _NOW = bindparam("now", type_=BigInteger)
 _PASSED = case((jobs.c.counted_at < _NOW, _NOW - jobs.c.counted_at), else_=0)
-_COUNT = update(jobs).values(run_milliseconds=jobs.c.run_milliseconds + _PASSED)
+_COUNT = update(jobs).values(
+    run_milliseconds=jobs.c.run_milliseconds + _PASSED,
+    uncharged_milliseconds=jobs.c.uncharged_milliseconds + _PASSED * jobs.c.devices,
+)
 _COUNT_ONE = _COUNT.where(jobs.c.key == bindparam("of"))
 _TICKING = select(jobs.c.key).where(jobs.c.state.in_(ACTIVE), jobs.c.counted_at.is_not(None))
-_COUNT_ALL = _COUNT.where(jobs.c.key.in_(_TICKING.with_for_update(skip_locked=True)))
+_COUNT_ALL = _COUNT.where(jobs.c.key.in_(_TICKING.with_for_update(skip_locked=True))).returning(
+    jobs.c.key
+)
 
 
 def count_run_time(connection: Connection, key: int, *, goes_on: bool) -> None:
@@ -38,4 +44,5 @@ class RunTimeStore:
         """Bring every running job up to date, also those that report no progress."""
         with self._database.write() as connection:
             now = clock.now()
-            connection.execute(_COUNT_ALL, {"now": now, "counted_at": now})
+            if keys := connection.scalars(_COUNT_ALL, {"now": now, "counted_at": now}).all():
+                charge(connection, keys)

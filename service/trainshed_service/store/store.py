@@ -13,8 +13,11 @@ from trainshed_service.store.media import MediaStore
 from trainshed_service.store.run_time import RunTimeStore
 from trainshed_service.store.sweeps import SweepStore
 from trainshed_service.store.timeline import TimelineStore
+from trainshed_service.store.tokens import TokenStore
 from trainshed_service.store.trials import TrialStore
 from trainshed_service.store.uploads import UploadStore
+from trainshed_service.store.users import UserStore
+from trainshed_service.store.webhooks import WebhookStore
 
 
 class Store:
@@ -36,3 +39,6 @@ class Store:
         self.history = HistoryStore(database)
         self.logs = LogStore(database)
         self.media = MediaStore(database)
+        self.tokens = TokenStore(database)
+        self.users = UserStore(database, self.tokens)
+        self.webhooks = WebhookStore(database)

@@ -1,7 +1,7 @@
 """Sweeps as their users see and steer them."""
 
 import secrets
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -29,6 +29,7 @@ from trainshed_service.store.paging import Order, read_page
 from trainshed_service.store.states import move
 from trainshed_service.store.tables.jobs import jobs
 from trainshed_service.store.tables.sweeps import sweeps, trials
+from trainshed_service.store.timeline import by_request
 from trainshed_service.store.trials import (
     GOING,
     SweepRow,
@@ -38,6 +39,8 @@ from trainshed_service.store.trials import (
     sweep_row,
 )
 from trainshed_service.store.uploads import keep_for_sweep
+from trainshed_service.store.values import storable
+from trainshed_service.store.webhooks import with_notify
 
 MAX_RETRIED = 20
 """How many of its failed trials a failed sweep runs again when it is resumed."""
@@ -66,11 +69,15 @@ class SweepStore:
         self._database = database
 
     def create(
-        self, config: dict[str, Any], devices: dict[str, Any], idempotency: Idempotency | None
+        self,
+        config: dict[str, Any],
+        devices: dict[str, Any],
+        idempotency: Idempotency | None,
+        owner: str,
     ) -> Sweep:
         """If the key is taken, give the sweep that has it."""
         sweep_id = SWEEP_ID_PREFIX + secrets.token_hex(6)[1:]
-        values = _new_row(sweep_id, config) | {"devices": devices}
+        values = _new_row(sweep_id, config, owner) | {"devices": devices}
         if idempotency:
             values |= {"idempotency_key": idempotency.key, "request_hash": idempotency.request_hash}
         statement = (
@@ -80,16 +87,17 @@ class SweepStore:
         )
         with self._database.write() as connection:
             if (key := connection.scalar(statement, values)) is not None:
-                keep_for_sweep(connection, key, config)
-                return _sweep(values, {}, None)
+                keep_for_sweep(connection, key, config, owner)
+                return _sweep(values, {}, None, for_owner=True)
         earlier = idempotency and self.repeated(idempotency)
         if not earlier:
             raise Conflict("the sweep that had this Idempotency-Key was just deleted; try again")
         return earlier
 
-    def preview(self, config: dict[str, Any]) -> Sweep:
+    def preview(self, config: dict[str, Any], owner: str) -> Sweep:
         """The sweep that `create` would make, with an empty id."""
-        return _sweep(_new_row("", config) | {"reason": "a dry run: nothing was queued"}, {}, None)
+        row = _new_row("", config, owner) | {"reason": "a dry run: nothing was queued"}
+        return _sweep(row, {}, None, for_owner=True)
 
     def repeated(self, idempotency: Idempotency) -> Sweep | None:
         """The sweep that an earlier request with this key made."""
@@ -98,16 +106,23 @@ class SweepStore:
             if (row := connection.execute(query).first()) is None:
                 return None
             idempotency.expect_repeat(f"sweep {row.id}", row.request_hash)
-            return _described(connection, row)
+            return _described(connection, row, for_owner=True)
 
-    def get(self, sweep_id: str) -> Sweep:
+    def get(self, sweep_id: str, acts_for: Callable[[str], bool] = lambda owner: False) -> Sweep:
+        """Its config has `notify` only for a reader who `acts_for` its owner."""
         with self._database.read() as connection:
-            return _described(connection, sweep_row(connection, sweep_id))
+            row = sweep_row(connection, sweep_id)
+            return _described(connection, row, acts_for(row.owner))
+
+    def owner(self, sweep_id: str) -> str:
+        with self._database.read() as connection:
+            return str(sweep_row(connection, sweep_id).owner)
 
     def page(
         self,
         states: Collection[State],
         search: str | None,
+        owner: str | None,
         after: str | None,
         before: str | None,
         limit: int,
@@ -115,6 +130,8 @@ class SweepStore:
         rows = select(sweeps.c.key)
         if states:
             rows = rows.where(sweeps.c.state.in_(states))
+        if owner:
+            rows = rows.where(sweeps.c.owner == storable(owner))
         if search:
             rows = rows.where(is_found(sweeps, search))
         with self._database.read() as connection:
@@ -144,31 +161,31 @@ class SweepStore:
             query = _TRIALS.where(mine, trials.c.number.in_(page.keys)).order_by(*order.clauses)
             return TrialPage(trials=[*map(_trial, connection.execute(query))], **page.place)
 
-    def cancel(self, sweep_id: str) -> list[str]:
+    def cancel(self, sweep_id: str, by: str) -> list[str]:
         with self._holding(sweep_id) as (connection, row):
             _expect(row, {*GOING, State.PAUSED}, "be cancelled")
-            move_sweep(connection, row.key, State.CANCELLED, "cancelled by request")
+            move_sweep(connection, row.key, State.CANCELLED, f"cancelled {by_request(by)}")
             held = _held_open_jobs(connection, row)
             for job in held:
-                move(connection, job, State.CANCELLED, "cancelled with its sweep")
+                move(connection, job, State.CANCELLED, "cancelled with its sweep", by)
             return [job.id for job in held]
 
-    def pause(self, sweep_id: str) -> list[str]:
+    def pause(self, sweep_id: str, by: str) -> list[str]:
         """It goes on until its running trials have their checkpoints."""
         with self._holding(sweep_id) as (connection, row):
             _expect(row, GOING, "be paused")
             held = [job for job in _held_open_jobs(connection, row) if job.state != State.PAUSED]
             for job in held:
                 with suppress(Conflict):  # A script that cannot pause runs to its end.
-                    pause_job(connection, job)
+                    pause_job(connection, job, by)
             if any(job.state == State.RUNNING for job in held):
                 values = {"pausing": True, "reason": "waiting for its running trials to pause"}
                 connection.execute(update(sweeps).where(sweeps.c.key == row.key), values)
             else:
-                move_sweep(connection, row.key, State.PAUSED, "paused by request")
+                move_sweep(connection, row.key, State.PAUSED, f"paused {by_request(by)}")
             return [job.id for job in held]
 
-    def resume(self, sweep_id: str) -> list[str]:
+    def resume(self, sweep_id: str, by: str) -> list[str]:
         with self._holding(sweep_id) as (connection, row):
             if not row.pausing:
                 _expect(row, {State.PAUSED, State.FAILED}, "be resumed")
@@ -178,9 +195,11 @@ class SweepStore:
                 failed = _jobs_of(row).where(jobs.c.state == State.FAILED).limit(MAX_RETRIED)
                 held += connection.execute(failed.with_for_update()).all()
             for job in held:
-                resume_job(connection, job)
+                resume_job(connection, job, by)
             insists = row.insists or row.state == State.FAILED
-            move_sweep(connection, row.key, State.RUNNING, "resumed by request", insists=insists)
+            move_sweep(
+                connection, row.key, State.RUNNING, f"resumed {by_request(by)}", insists=insists
+            )
             return [job.id for job in held]
 
     def update(self, sweep_id: str, *, trials: int | None, parallel: int | None) -> list[str]:
@@ -219,13 +238,15 @@ class SweepStore:
             yield connection, sweep_row(connection, sweep_id, hold=True)
 
 
-def _new_row(sweep_id: str, config: dict[str, Any]) -> dict[str, Any]:
+def _new_row(sweep_id: str, config: dict[str, Any], owner: str) -> dict[str, Any]:
     return {
         "id": sweep_id,
         "name": config.get("name", ""),
         "folded_name": fold(config.get("name", "")),
         "labels": config.get("labels", {}),
-        "config": config,
+        "owner": owner,
+        "config": {key: value for key, value in config.items() if key != "notify"},
+        "notify": config.get("notify"),
         "state": State.QUEUED,
         "reason": "waiting for its first trial to start",
         "pausing": False,
@@ -264,7 +285,7 @@ def _trial_order(sort: str, mode: str) -> Order:
     return orders[sort]
 
 
-def _described(connection: Connection, row: SweepRow) -> Sweep:
+def _described(connection: Connection, row: SweepRow, for_owner: bool = False) -> Sweep:
     mine = trials.c.sweep == row.key
     states = select(_TRIAL_STATE.label("state")).select_from(_WITH_OPEN_JOBS).where(mine).subquery()
     counts = connection.execute(select(states.c.state, func.count()).group_by(states.c.state))
@@ -273,16 +294,19 @@ def _described(connection: Connection, row: SweepRow) -> Sweep:
     )
     number = ended.order_by(*best_first(row.config["sweep"]["mode"])).limit(1).correlate(None)
     best = connection.execute(_TRIALS.where(mine, trials.c.number == number.scalar_subquery()))
-    return _sweep(row._asdict(), dict(counts.all()), next(map(_trial, best.all()), None))
+    return _sweep(row._asdict(), dict(counts.all()), next(map(_trial, best.all()), None), for_owner)
 
 
-def _sweep(row: dict[str, Any], counts: dict[str, int], best: Trial | None) -> Sweep:
+def _sweep(
+    row: dict[str, Any], counts: dict[str, int], best: Trial | None, for_owner: bool
+) -> Sweep:
     settings = row["config"]["sweep"]
     return Sweep.model_validate(
         row
         | {name: settings[name] for name in ("metric", "operation", "mode")}
         | {name: row[name] and clock.to_datetime(row[name]) for name in ("created_at", "ended_at")}
         | {"counts": dict.fromkeys(TrialState, 0) | counts, "best": best}
+        | {"config": with_notify(row) if for_owner else row["config"]}
     )
 
 

@@ -5,6 +5,7 @@ from sqlalchemy import Connection, func, insert, select
 
 from trainshed_core.at import At
 from trainshed_core.schemas.jobs import Failure, State, Timeline, TimelineEntry, TimelineKind
+from trainshed_core.schemas.users import SERVICE_USER
 from trainshed_service.errors import Invalid
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
@@ -22,6 +23,7 @@ def record(
     at: At | None = None,
     state: State | None = None,
     failure: Failure | None = None,
+    by: str | None = None,
 ) -> None:
     """Add an entry. The caller holds the job's row, which keeps the numbers in order."""
     last = select(func.coalesce(func.max(timeline.c.number), 0)).where(timeline.c.job == key)
@@ -36,10 +38,16 @@ def record(
             "state": state,
             "at": to_builtins(at),
             "reason": reason,
+            "user_name": by,
             "rank": failure and failure.rank,
             "traceback": failure and failure.traceback,
         },
     )
+
+
+def by_request(user: str) -> str:
+    """The end of a reason such as `cancelled by ann`."""
+    return "by request" if user == SERVICE_USER else f"by {user}"
 
 
 def number_in(cursor: str) -> int:
@@ -57,7 +65,7 @@ class TimelineStore:
         last = number_in(after) if after else 0
         with self._database.read() as connection:
             rows = connection.execute(
-                select(timeline)
+                select(timeline, timeline.c.user_name.label("by"))
                 .where(timeline.c.job == job_key(connection, job_id), timeline.c.number > last)
                 .order_by(timeline.c.number)
                 .limit(limit + 1)

@@ -30,7 +30,9 @@ from trainshed_service.store.database import Database
 from trainshed_service.store.states import change
 from trainshed_service.store.tables.jobs import jobs
 from trainshed_service.store.tables.sweeps import sweeps, trials
+from trainshed_service.store.tables.users import users
 from trainshed_service.store.timeline import record
+from trainshed_service.store.webhooks import announce
 
 FIRST_TRIALS = 8
 """How many of a sweep's first trials its `Standing` holds."""
@@ -90,6 +92,9 @@ class Standing:
     id: str
     key: int
     name: str
+    owner: str
+    max_devices: int | None
+    """Its owner's."""
     state: State
     reason: str
     pausing: bool
@@ -146,7 +151,21 @@ def sweep_row(connection: Connection, sweep_id: str, *, hold: bool = False) -> S
 def move_sweep(connection: Connection, key: int, state: State, reason: str, **values: Any) -> None:
     values |= {"state": state, "reason": reason, "pausing": False}
     values["ended_at"] = clock.now() if state in ENDED else None
-    connection.execute(update(sweeps).where(sweeps.c.key == key), values)
+    statement = update(sweeps).where(sweeps.c.key == key).returning(sweeps)
+    row = connection.execute(statement, values).one()
+    if state in ENDED and row.notify:
+        _announce(connection, row)
+
+
+def _announce(connection: Connection, sweep: SweepRow) -> None:
+    settings = sweep.config["sweep"]
+    shown = select(*trials.c["number", "parameters", "value"], jobs.c.id.label("job"))
+    valued = shown.outerjoin_from(trials, jobs).where(
+        trials.c.sweep == sweep.key, trials.c.state.is_not(None), trials.c.value.is_not(None)
+    )
+    best = connection.execute(valued.order_by(*best_first(settings["mode"])).limit(1)).first()
+    scores = {f"best {settings['metric']}": best.value} if best else {}
+    announce(connection, "sweep", sweep, {"best": best and best._asdict()}, scores)
 
 
 def count_submitted(connection: Connection, key: int) -> int:
@@ -195,6 +214,10 @@ class TrialStore:
             copied = ("id", "key", "name", "reason", "pausing", "insists", "trials", "parallel")
             return Standing(
                 **{name: getattr(row, name) for name in copied},
+                owner=row.owner,
+                max_devices=connection.scalar(
+                    select(users.c.max_devices).where(users.c.name == row.owner)
+                ),
                 state=State(row.state),
                 config=row.config,
                 settings=SweepSettings.model_validate(row.config["sweep"]),

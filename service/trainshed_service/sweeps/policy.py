@@ -49,6 +49,8 @@ def plan(sweep: Standing, room: int) -> Plan:
     if sweep.pausing:
         return Plan(sweep.state, sweep.reason) if holds_devices else _PAUSED
     going = len(states) - states.count(State.PAUSED)
+    if sweep.max_devices is not None:  # Trials that only waited would be drawn knowing less.
+        room = min(room, max(sweep.max_devices // sweep.devices.count, 1))
     start = max(min(left, min(sweep.parallel or room, room) - going), 0)
     if not (going or start):
         return Plan(State.RUNNING, "waiting for its paused trials to be resumed or cancelled")

@@ -168,7 +168,7 @@ class Reconciler:
         name = f"{sweep.name[:_NAME_LENGTH] or 'trial'}-{number}"
         try:
             config = trial_values(sweep.config | {"name": name}, parameters)
-            job = submission.submit_trial(self._backend, config, trial)
+            job = submission.submit_trial(self._backend, config, trial, sweep.owner)
         except (ConfigError, Invalid) as error:
             self._store.trials.refuse(trial, str(error))
             if search:

@@ -8,36 +8,43 @@ from trainshed_core.config.problems import ConfigError
 from trainshed_core.config.trials import check_sweep
 from trainshed_core.schemas.sweeps import Sweep
 from trainshed_service import submission
+from trainshed_service.api.callers import Caller
 from trainshed_service.backend import Backend
 from trainshed_service.store.jobs import Idempotency
 
 
-def submit(backend: Backend, posted: Parsed, key: str | None, dry_run: bool) -> Sweep:
+def submit(
+    backend: Backend, caller: Caller, posted: Parsed, key: str | None, dry_run: bool
+) -> Sweep:
     """Store the sweep that `posted` describes, or give the one that has this Idempotency-Key."""
     values, lines = posted
     sweeps = backend.store.sweeps
-    idempotency = Idempotency.of(key, values) if key and not dry_run else None
+    idempotency = Idempotency.of(caller.name, key, values) if key and not dry_run else None
     if idempotency and (earlier := sweeps.repeated(idempotency)):
         return earlier
     try:
-        config, example = _settled(backend, values)
+        config, example = _settled(backend, caller, values)
     except ConfigError as error:
         raise error.with_lines(lines) from None
     if dry_run:
-        return sweeps.preview(config)
-    return sweeps.create(config, example.devices.model_dump(mode="json"), idempotency)
+        return sweeps.preview(config, caller.name)
+    return sweeps.create(config, example.devices.model_dump(mode="json"), idempotency, caller.name)
 
 
-def _settled(backend: Backend, values: dict[str, Any]) -> tuple[dict[str, Any], JobConfig]:
+def _settled(
+    backend: Backend, caller: Caller, values: dict[str, Any]
+) -> tuple[dict[str, Any], JobConfig]:
     """The config to store, which means the same for the last trial as for the first."""
 
     def check(trial: dict[str, Any]) -> JobConfig:
-        return JobConfig.model_validate(submission.preview(backend, trial))
+        return JobConfig.model_validate(submission.preview(backend, caller, trial))
 
     # First, so that a parameter changes one key of an inherited section and keeps the others.
     values = submission.inherited(backend.store, values)
     settings, example = check_sweep(values, check)
     config = values | {"sweep": settings.model_dump(mode="json")}
+    if example.notify:
+        config["notify"] = example.notify.model_dump(mode="json")
     if example.init_from and not any(key.startswith("init_from") for key in settings.parameters):
         config["init_from"] = example.init_from.model_dump(mode="json")  # It names an iteration.
     return config, example

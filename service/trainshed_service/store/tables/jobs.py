@@ -25,9 +25,11 @@ jobs = Table(
     Column("id", Text, nullable=False, unique=True),
     Column("name", Text, nullable=False),
     Column("folded_name", Text, nullable=False),  # without case or accents, to search and sort by
+    Column("owner", Text, nullable=False),
     Column("labels", Json, nullable=False),
     Column("config", Json, nullable=False),
     Column("sweep", Text),  # the id of the sweep that it is a trial of
+    Column("notify", Json),  # that part of the config, kept apart since its URL is a secret
     Column("idempotency_key", Text, unique=True),
     Column("request_hash", Text),
     Column("state", Text, nullable=False),
@@ -49,11 +51,13 @@ jobs = Table(
     Column("result", Json),
     Column("run_milliseconds", BigInteger, nullable=False),
     Column("counted_at", BigInteger),  # up to when run_milliseconds has been counted
+    Column("uncharged_milliseconds", BigInteger, nullable=False),  # of devices: see store/usage.py
     Column("not_before", BigInteger, nullable=False),
     Column("created_at", BigInteger, nullable=False),
     Column("started_at", BigInteger),
     Column("ended_at", BigInteger),
     Index(None, "state", "key"),
+    Index(None, "owner", "key"),
     Index(None, "sweep", "key"),
     sqlite_autoincrement=True,
 )
@@ -96,6 +100,7 @@ timeline = Table(
     Column("state", Text),
     Column("at", Json),
     Column("reason", Text, nullable=False),
+    Column("user_name", Text),  # whose request it was
     Column("rank", Integer),
     Column("traceback", Text),
 )

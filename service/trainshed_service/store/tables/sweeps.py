@@ -12,8 +12,10 @@ sweeps = Table(
     Column("id", Text, nullable=False, unique=True),
     Column("name", Text, nullable=False),
     Column("folded_name", Text, nullable=False),  # without case or accents, to search by
+    Column("owner", Text, nullable=False),
     Column("labels", Json, nullable=False),
     Column("config", Json, nullable=False),
+    Column("notify", Json),  # that part of the config, kept apart since its URL is a secret
     Column("devices", Json, nullable=False),  # what one trial needs
     Column("idempotency_key", Text, unique=True),
     Column("request_hash", Text),
