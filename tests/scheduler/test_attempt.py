@@ -9,7 +9,7 @@ import pytest
 from tests.support.api import until
 from trainshed_core.at import At
 from trainshed_core.protocol import CheckpointPart, Failed, FileInfo, Finished
-from trainshed_service.scheduler import attempt, cluster, pool, watchdog
+from trainshed_service.scheduler import attempt, watchdog
 
 LIB = "/venv/lib/python3.12/site-packages"
 IN_LOOP = f'  File "{LIB}/trainshed/training/loop.py", line 9 in run'
@@ -50,9 +50,9 @@ def test_the_traceback_of_a_failure_that_a_restart_got_past_is_kept(start_schedu
 @pytest.mark.parametrize("hung", [0, 1, 2])
 def test_a_stall_names_the_rank_that_the_others_wait_for(start_scheduler, hung):
     rig = start_scheduler(cpus=3)
-    job_id = rig.submit(3, stall_timeout_seconds=0.2, max_restarts=0)
     for number, device in enumerate(until(lambda: rig.ray.devices[2:] and rig.ray.devices)):
         device.stack_text = IN_JOB_CODE if number == hung else WAITING
+    job_id = rig.submit(3, stall_timeout_seconds=0.2, max_restarts=0)
 
     error = rig.wait(job_id, "failed").error
     assert "no batch was finished for 0.2 s" in error.message
@@ -100,8 +100,6 @@ def test_a_job_that_is_writing_its_checkpoint_is_not_taken_for_hung(start_schedu
 
 
 def test_a_freeze_of_the_whole_service_costs_no_restart(start_scheduler, monkeypatch):
-    monkeypatch.setattr(pool, "ANSWER_SECONDS", 0.5)
-    monkeypatch.setattr(cluster, "HEAD_TIMEOUT_SECONDS", 0.5)
     rig = start_scheduler()
     job_id = rig.submit(stall_timeout_seconds=60)
     (rank,) = rig.ranks(job_id)
