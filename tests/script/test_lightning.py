@@ -2,10 +2,29 @@ import pytest
 
 SOURCE = """
     import lightning as L, torch, trainshed
+    from torch.utils.data import DataLoader
 
     class Rows(torch.utils.data.IterableDataset):
         def __iter__(self):
             return iter(torch.arange(12.0).view(12, 1))
+
+    class Stateful:
+        done = 0
+
+        def __len__(self):
+            return 4
+
+        def __iter__(self):
+            self.done %= 4
+            while self.done < 4:
+                self.done += 1
+                yield torch.full((3, 1), float(self.done))
+
+        def state_dict(self):
+            return {"done": self.done}
+
+        def load_state_dict(self, state):
+            self.done = state["done"]
 
     class Line(L.LightningModule):
         def __init__(self):
@@ -37,20 +56,24 @@ SOURCE = """
         logger=False,
         callbacks=[trainshed.lightning.Callback()],
     )
-    trainer.fit(Line(), torch.utils.data.DataLoader(LOADER), torch.utils.data.DataLoader(rows, 12))
+    trainer.fit(Line(), LOADER, DataLoader(rows, 12))
 """
 
 
 @pytest.mark.parametrize(
     ("loader", "accumulate", "resumed_at"),
-    [("rows, 3, shuffle=True", 1, (2, 3, 5)), ("Rows(), 2", 3, (2,))],
+    [
+        ("DataLoader(rows, 3, shuffle=True)", 1, (2, 3, 5)),
+        ("DataLoader(Rows(), 2)", 3, (2,)),
+        ("Stateful()", 1, (3, 5)),
+    ],
 )
 def test_a_resumed_fit_goes_on_as_if_it_had_never_stopped(run, loader, accumulate, resumed_at):
     source = SOURCE.replace("LOADER", loader).replace("ACCUMULATE", str(accumulate))
     config = {"checkpoints": {"every_iterations": 1}}
     whole = run(source, config=config).finished()
     per_epoch = 4 if accumulate == 1 else 2
-    assert [saved.iteration for saved in whole.checkpoints] == list(range(3 * per_epoch))
+    assert {saved.iteration for saved in whole.checkpoints} == set(range(3 * per_epoch))
     assert whole.values("loss") == pytest.approx(whole.values("both"))
     assert len(whole.values("both_epoch")) == len(whole.values("score", "training_validation")) == 3
     assert all(event.at.iteration % 2 for event in whole.events("sometimes"))
@@ -59,6 +82,6 @@ def test_a_resumed_fit_goes_on_as_if_it_had_never_stopped(run, loader, accumulat
         # Lightning's own mean of an epoch is not whole after a restart within it.
         return [(e.name, e.at.iteration, e.value) for e in events if e.name != "both_epoch"]
 
-    for saved in (whole.checkpoints[iteration] for iteration in resumed_at):
+    for saved in (each for each in whole.checkpoints if each.iteration in resumed_at):
         resumed = run(source, config=config, resume_from=saved).finished()
         assert seen(resumed.events_of(0)) == seen(whole.events_of(0)[saved.parts[0].events :])

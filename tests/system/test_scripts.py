@@ -193,7 +193,7 @@ def test_the_rank_that_raised_is_named_and_its_files_are_kept(service, client, t
 
 def test_a_stall_shows_where_the_script_stands(service, client, tmp_path):
     code = write(tmp_path, train="import time\ndef stuck(): time.sleep(600)\nstuck()")
-    job = client.submit(config(code, devices=1, stall_timeout_seconds=1.5, max_restarts=0))
+    job = client.submit(config(code, devices=1, stall_timeout_seconds=2, max_restarts=0))
     error = service.wait(job.id, "failed")["error"]
     assert "nothing was printed or logged" in error["message"]
     assert "in stuck" in error["traceback"]

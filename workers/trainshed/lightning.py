@@ -42,7 +42,7 @@ class Callback(pl.Callback):
         """Of the last batch."""
         self._is_due = False
         self._batches_done: int | None = None
-        """Of this epoch, while a checkpoint is saved at the start of a batch."""
+        """Of this epoch, while a checkpoint is saved just before a batch."""
         self._epoch_generators: dict[str, Any] = {}
         self._restored: dict[str, Any] | None = None
         if folder := calls.restored():
@@ -69,13 +69,19 @@ class Callback(pl.Callback):
             )
         if 0 < (total := trainer.estimated_stepping_batches) < float("inf"):
             calls.set_total_iterations(int(total))
-        if self._restored and self._restored["batches"] is not None:
+        if (
+            self._restored
+            and self._restored["batches"] is not None
+            and not _keeps_its_place(trainer)
+        ):
             self._epoch_generators = self._restored["epoch_generators"]
             _set_generators(self._epoch_generators, pl_module.device)
             _skip_batches(trainer, self._restored["batches"])
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._log_epoch(trainer)
+        if self._is_due and _keeps_its_place(trainer):
+            self._save(trainer, batches_done=0)
         if calls.session and trainer.current_epoch > 0:  # The first is shuffled before this hook.
             self._epoch_generators = _get_generators(pl_module.device)
 
@@ -134,8 +140,8 @@ class Callback(pl.Callback):
         # Lightning has counted the coming batch as begun, and would skip it if it is the last.
         progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
         progress["is_last_batch"] = False
-        for span in ("total", "current"):
-            progress[span]["ready"] = progress[span]["completed"]
+        progress["total"]["ready"] = progress["total"]["completed"]
+        progress["current"] = dict.fromkeys(progress["current"], self._batches_done)
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
@@ -154,8 +160,7 @@ class Callback(pl.Callback):
         if trainer.global_step == self._iteration:  # Gradients are still accumulating.
             return
         self._is_due |= calls.checkpoint_due(trainer.global_step - 1, epoch=self._epoch)
-        # The state of such a loader would be a batch ahead by the start of the next one.
-        if self._is_due and hasattr(trainer.train_dataloader, "load_state_dict"):
+        if self._is_due and _keeps_its_place(trainer) and not trainer.is_last_batch:
             self._save(trainer)
 
     def _save(self, trainer: pl.Trainer, batches_done: int | None = None) -> None:
@@ -192,6 +197,11 @@ class Callback(pl.Callback):
             calls.log(
                 name, value, iteration=self._iteration, epoch=self._epoch, operation=operation
             )
+
+
+def _keeps_its_place(trainer: pl.Trainer) -> bool:
+    """Such a loader must be saved before it gives the next batch."""
+    return hasattr(trainer.train_dataloader, "load_state_dict")
 
 
 def _rank_file(rank: int) -> str:
