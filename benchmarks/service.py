@@ -20,8 +20,8 @@ FOREVER = 10**9
 class BenchService(Service):
     """With a new home, SQLite and its own Ray. Ready once it is entered."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(tempfile.mkdtemp(prefix="home-", dir=folder), cpus=RANKS)
+    def __init__(self, folder: Path, cpus: int = RANKS) -> None:
+        super().__init__(tempfile.mkdtemp(prefix="home-", dir=folder), cpus=cpus)
 
     def __enter__(self) -> Self:
         try:
