@@ -3,6 +3,7 @@
 from fastapi import FastAPI
 
 from trainshed_service.api import (
+    configs,
     curves,
     events,
     files,
@@ -21,6 +22,8 @@ from trainshed_service.api.problems import HANDLERS
 from trainshed_service.backend import Backend
 from trainshed_service.dashboard import routes as dashboard
 
+_API = (jobs, sweeps, configs, curves, events, media, files, uploads, users, service)
+
 
 def create_app(backend: Backend) -> FastAPI:
     app = DocumentedApp(
@@ -36,6 +39,6 @@ def create_app(backend: Backend) -> FastAPI:
     app.add_middleware(ETags)
     app.add_middleware(Compression)
     app.add_middleware(Guard, api=app.state.api)  # The last one is the outermost.
-    for module in (jobs, sweeps, curves, events, media, files, uploads, users, service, dashboard):
+    for module in (*_API, dashboard):
         app.include_router(module.router)
     return app

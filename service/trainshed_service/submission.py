@@ -1,7 +1,7 @@
 """From a posted config to a queued job."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainshed_core.config import JobConfig
 from trainshed_core.config.base import Python
@@ -12,11 +12,12 @@ from trainshed_core.config.problems import ConfigError
 from trainshed_core.config.uploads import find_texts, find_uploads
 from trainshed_core.config.validation import validate
 from trainshed_core.errors import Problem
-from trainshed_core.protocol import MODEL_FILE
+from trainshed_core.protocol import MODEL_FILE, FileInfo
 from trainshed_core.schemas.jobs import Job
 from trainshed_service import housekeeping, layout
 from trainshed_service.api.callers import Caller
 from trainshed_service.backend import Backend
+from trainshed_service.columns import missing_targets
 from trainshed_service.errors import Conflict, Invalid, NotFound
 from trainshed_service.scheduler.policy import never_fits
 from trainshed_service.script_checks import check_same_kind, check_script_is_there
@@ -28,6 +29,17 @@ from trainshed_service.store.uploads import NO_SUCH_UPLOAD
 from trainshed_service.webhooks import check_notify
 
 _COPY_TRIES = 3
+_REPLACED = "A job replaces its older checkpoints as it goes, so name one of those, or `latest`"
+
+
+class _Start(NamedTuple):
+    """The checkpoint in `init_from`."""
+
+    iteration: int
+    folder: str
+    files: list[FileInfo]
+    keeper: str
+    """The job that has the files: their own, or a fork that has outlasted them."""
 
 
 def submit(
@@ -76,6 +88,8 @@ def _allowed(backend: Backend, caller: Caller, values: dict[str, Any]) -> JobCon
         for field, sha256 in wanted.items()
         if not caller.may_use_upload(private.get(sha256))
     ]
+    if not problems:  # The refusal names the file's columns, which only its users may see.
+        problems += missing_targets(backend.storage, config)
     if "priority" in values and (why := priority_problem(store, caller, config.priority)):
         problems.append(Problem("priority", why))
     most = store.users.account(caller.name).max_devices
@@ -102,15 +116,18 @@ def inherited(store: Store, values: dict[str, Any]) -> dict[str, Any]:
     """Fill a config that has `init_from` and no `model` from the job that it starts from."""
     if values.get("init_from") is None:
         return values
-    source = _source(store, validate(InitFrom, values["init_from"], at=("init_from",)))
+    init_from = validate(InitFrom, values["init_from"], at=("init_from",))
+    source = _source(store, init_from, or_a_fork="model" in values)
     check_same_kind(source, values)
     return values if "model" in values else inherit(source.config, values)
 
 
-def _source(store: Store, init_from: InitFrom) -> Job:
+def _source(store: Store, init_from: InitFrom, or_a_fork: bool = False) -> Job:
     try:
         return store.jobs.get(init_from.job)
     except NotFound as error:
+        if or_a_fork and (fork := _fork_with_copy(store, init_from, weights_only=True)):
+            return store.jobs.get(fork)
         raise ConfigError.at("init_from.job", str(error)) from None
 
 
@@ -137,17 +154,40 @@ def _check(backend: Backend, config: JobConfig) -> None:
         raise ConfigError(problems)
 
 
-def _start_of(store: Store, config: JobConfig) -> StoredCheckpoint | None:
-    if config.init_from is None:
+def _start_of(store: Store, config: JobConfig) -> _Start | None:
+    init_from = config.init_from
+    if init_from is None:
         return None
     try:
-        start = store.checkpoints.find(config.init_from.job, config.init_from.checkpoint)
+        start = store.checkpoints.find(init_from.job, init_from.checkpoint)
     except NotFound as error:
-        _source(store, config.init_from)
-        raise ConfigError.at("init_from.checkpoint", str(error)) from None
-    if config.operation == "training" and not config.init_from.weights_only:
-        _expect_work_left(config, _source(store, config.init_from), start)
-    return start
+        if fork := _fork_with_copy(store, init_from, _takes_weights_only(config)):
+            assert isinstance(init_from.checkpoint, int)
+            return _Start(
+                init_from.checkpoint, layout.init(fork), store.files.of(fork, "init"), fork
+            )
+        _source(store, init_from)
+        is_replaced = isinstance(init_from.checkpoint, int) and store.checkpoints.of(init_from.job)
+        why = f"{error}. {_REPLACED}" if is_replaced else str(error)
+        raise ConfigError.at("init_from.checkpoint", why) from None
+    if not _takes_weights_only(config):
+        _expect_work_left(config, _source(store, init_from), start)
+    return _Start(start.iteration, start.folder, start.files, init_from.job)
+
+
+def _takes_weights_only(config: JobConfig) -> bool:
+    return config.operation != "training" or bool(
+        config.init_from and config.init_from.weights_only
+    )
+
+
+def _fork_with_copy(store: Store, init_from: InitFrom, weights_only: bool) -> str | None:
+    """A job that started from this very checkpoint, and so has a copy of what is needed of it."""
+    for job_id, config in store.files.forks_of(init_from.job):
+        is_whole = config["operation"] == "training" and not config["init_from"]["weights_only"]
+        if config["init_from"]["checkpoint"] == init_from.checkpoint and (is_whole or weights_only):
+            return job_id
+    return None
 
 
 def _expect_work_left(config: JobConfig, source: Job, start: StoredCheckpoint) -> None:
@@ -161,7 +201,7 @@ def _expect_work_left(config: JobConfig, source: Job, start: StoredCheckpoint) -
             raise ConfigError.at(field, f"{why}; {remedy}")
 
 
-def _pinned(config: JobConfig, start: StoredCheckpoint | None) -> dict[str, Any]:
+def _pinned(config: JobConfig, start: _Start | None) -> dict[str, Any]:
     """The config to store, in which `latest` and `best` have become an iteration."""
     values = config.model_dump(mode="json")
     if start:
@@ -181,7 +221,7 @@ def _create(
         return backend.store.jobs.create(
             job_id, _pinned(config, None), idempotency, trial=trial, owner=owner
         )
-    weights_only = config.init_from.weights_only or config.operation != "training"
+    weights_only = _takes_weights_only(config)
     # The job gets a copy of its own, so that the source may be deleted before it starts.
     for _ in range(_COPY_TRIES):
         start = _start_of(backend.store, config)
@@ -192,8 +232,7 @@ def _create(
         with suppress(FileNotFoundError), housekeeping.awaiting_job(store, storage, folder):
             for file in files:
                 storage.copy(f"{start.folder}/{file.name}", f"{folder}/{file.name}")
-            source = config.init_from.job
-            scale = 1.0 if weights_only else store.jobs.scale_after(source, start.iteration)
+            scale = 1.0 if weights_only else store.jobs.scale_after(start.keeper, start.iteration)
             return store.jobs.create(
                 job_id, _pinned(config, start), idempotency, files, scale, trial, owner
             )

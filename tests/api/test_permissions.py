@@ -23,7 +23,8 @@ def who_may(method, path):
     if path in ("/v1/tokens", "/v1/tickets"):
         return EVERYBODY
     if method in ("GET", "HEAD"):
-        return EVERYBODY - {"viewer"} if "/inputs" in path else EVERYBODY
+        shows_inputs = "/inputs" in path or path.endswith("/columns")
+        return EVERYBODY - {"viewer"} if shows_inputs else EVERYBODY
     return {"owner", "admin"} if "{" in path else EVERYBODY - {"viewer"}
 
 

@@ -219,3 +219,15 @@ def test_a_bad_sort_or_cursor_is_refused(each_api, ranked):
     assert refusal(sort="result.").keys() == {"sort"}
     assert refusal(after=cursor).keys() == refusal(after="é").keys() == {"after"}
     assert refusal(sort="name", after=cursor, before=cursor).keys() == {"before"}
+
+
+def test_jobs_are_listed_by_id_with_the_best_of_those(each_api):
+    ids = []
+    for accuracy in (0.9, 0.5, 0.7):
+        job = each_api.start()
+        job.checkpoint(0, metrics={"accuracy": accuracy, "loss": accuracy, "mine": 1.0})
+        ids.append(job.id)
+    page = each_api.http.get("/v1/jobs", params={"id": [*ids[1:], "gone"]}).json()
+    assert [job["id"] for job in page["jobs"]] == [ids[2], ids[1]]
+    assert page["best"] == {"accuracy": ids[2], "loss": ids[1]}
+    assert page["modes"] == {"accuracy": "max", "loss": "min"}

@@ -5,6 +5,7 @@ import sys
 import httpx
 import pytest
 
+from tests.support.api import problem
 from trainshed_service.api.middleware import GZIP_FROM_BYTES
 from trainshed_service.dashboard.assets import STATIC
 
@@ -19,11 +20,22 @@ def assets_of(page):
     return re.findall(r'="(/assets/[^"]+)"', page.text)
 
 
-@pytest.mark.parametrize("path", ["/jobs/j1", "/jobs/j1/logs", "/compare", "/submit", "/cluster"])
+@pytest.mark.parametrize(
+    "path",
+    ["/jobs", "/jobs/j1/logs", "/sweeps", "/sweeps/s1/curves", "/compare", "/submit", "/cluster"],
+)
 def test_every_view_has_a_url_that_needs_no_token(stranger, path):
     page = stranger.get(path)
     assert page.status_code == 200
     assert page.text == stranger.get("/").text
+
+
+def test_an_unknown_address_gives_a_browser_the_page_and_a_program_a_problem(stranger, api):
+    browser = {"Accept": "text/html,*/*"}
+    page = stranger.get("/job/j1", headers=browser)
+    assert (page.status_code, page.text) == (404, stranger.get("/").text)
+    problem(stranger.get("/job/j1"), 404)
+    problem(api.http.get("/v1/job", headers=browser), 404)
 
 
 def test_the_policy_allows_no_inline_script_and_no_other_site(stranger):

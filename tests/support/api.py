@@ -21,7 +21,7 @@ import uvicorn
 
 from tests.support.events import Logged, pack
 from trainshed_core.at import At, Operation
-from trainshed_core.events import LogBatch
+from trainshed_core.events import LogBatch, Media
 from trainshed_core.protocol import MODEL_FILE, FileInfo, Progress
 from trainshed_core.schemas.cluster import Cluster, Node
 from trainshed_core.schemas.jobs import Failure, State
@@ -40,6 +40,8 @@ from trainshed_service.store.store import Store
 TOKEN = "the-write-token"
 READ_TOKEN = "the-read-token"
 CONFIG = {"model": {"type": "mlp"}, "data": {"type": "npz", "train": "/data/a.npz"}, "epochs": 1}
+SCRIPT = {"script": {"path": "/train.py"}, "model": None, "data": None, "epochs": None}
+"""The changes that make `CONFIG` a script's."""
 NODE = Node(id="n1", address="127.0.0.1", hostname="lab", cpus=4, gpus=0, free_cpus=4, free_gpus=0)
 
 
@@ -120,6 +122,7 @@ class Attempt:
         self.api, self.store, self.claim = api, api.store, claim
         self.id, self.number = claim.job_id, claim.attempt
         self.path = f"/v1/jobs/{self.id}"
+        self._media = Counter()
         self._events, self._lines, self._checkpoints = Counter(), Counter(), 0
 
     def log(self, logged, rank=0):
@@ -138,10 +141,18 @@ class Attempt:
         self._lines[rank] += len(lines)
         self.api.notify(self.id)
 
-    def progress(self, iteration, total, epoch=0, eta_seconds=None):
+    def show(self, name, iteration, content, caption="", rank=0):
+        """Store an image for bytes, and a text for a string."""
+        kind, data = ("text", content.encode()) if isinstance(content, str) else ("image", content)
+        at = At(0, iteration, rank, operation=Operation.TRAINING)
+        item = Media(self._media[rank], name, kind, at, clock.now(), data, caption)
+        self.store.media.append(self.id, self.number, rank, [item])
+        self._media[rank] += 1
+
+    def progress(self, iteration, total, epoch=0, eta_seconds=None, **more):
         at = At(epoch, iteration, operation=Operation.TRAINING)
         self.store.attempts.report(
-            self.claim, Progress(at, (iteration + 1) / total, total), eta_seconds
+            self.claim, Progress(at, (iteration + 1) / total, total, **more), eta_seconds
         )
 
     def checkpoint(

@@ -14,6 +14,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
 from trainshed_core.config.problems import ConfigError, Path, dotted
+from trainshed_core.config.unfinished import find_unfinished
 from trainshed_core.errors import Problem
 
 MAX_CONFIG_BYTES = 2**20
@@ -259,6 +260,9 @@ def _syntax_error(text: str, as_json: ValueError, as_yaml: MarkedYAMLError) -> C
     for pattern, cause in _HABITS.items():
         if found := pattern.search(text, 0, mark.index + 3):
             return _error(f"not valid YAML: {cause}", line=text.count("\n", 0, found.start()) + 1)
+    if "\n" in text and (unfinished := find_unfinished(text, as_yaml)):
+        cause, mark = unfinished
+        return YamlError(f"not valid YAML: {cause}", f" (column {mark.column + 1})", mark.line + 1)
     what = ", ".join(part for part in (as_yaml.context, as_yaml.problem) if part)[:300]
     since = f"; that began on line {began.line + 1}" if began and began.line != mark.line else ""
     if "\n" not in text and text.count(": ") > 1:

@@ -2,7 +2,7 @@
 
 import math
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -58,6 +58,21 @@ class History(Schema, Tabular):
         fields = list(HistoryRow.model_fields)
         points = zip(*(getattr(self, field) for field in fields), strict=True)
         return [dict(zip(fields, point, strict=True)) for point in points]
+
+
+AxisUnit = Literal["epochs", "samples", "seconds"]
+
+
+class Axis(Schema):
+    """How far a job had got after some of its iterations. Between them, interpolate.
+
+    Both lists are empty where the job's events do not tell.
+    """
+
+    iteration: list[int]
+    """Rising. -1 stands for the start."""
+    value: list[float]
+    """Never falling."""
 
 
 class Epoch(Schema):

@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import Any, Literal
 
+from pydantic import Field
+
 from trainshed_core.at import At, Operation
 from trainshed_core.schemas.base import Paged, Schema, Time, Value
 
@@ -83,6 +85,8 @@ class JobPage(Paged):
     jobs: list[Job]
     best: dict[str, str]
     """The id of the best job on any page, for each metric here whose direction is known."""
+    modes: dict[str, Literal["min", "max"]] = Field(default_factory=dict)
+    """The direction of each of those metrics."""
 
 
 class Upload(Schema):

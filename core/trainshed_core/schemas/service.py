@@ -47,6 +47,10 @@ class Identity(Schema):
     role: Role
 
 
+class Columns(Schema):
+    columns: list[str]
+
+
 class Ticket(Schema):
     url: str
     """The path with a `ticket` parameter, which stands in for the token once, within a minute."""

@@ -11,7 +11,15 @@ from pydantic import BaseModel
 from trainshed_core.at import Operation
 from trainshed_core.limits import MAX_SERIES_NAME
 from trainshed_core.schemas.comparison import MAX_COMPARED, Histories
-from trainshed_core.schemas.history import MAX_POINTS, Epochs, History, HistoryRow, SeriesList
+from trainshed_core.schemas.history import (
+    MAX_POINTS,
+    Axis,
+    AxisUnit,
+    Epochs,
+    History,
+    HistoryRow,
+    SeriesList,
+)
 from trainshed_service.api import exports
 from trainshed_service.api.dependencies import Api, ForViewers, Iteration, JobId
 from trainshed_service.api.openapi import also
@@ -98,6 +106,16 @@ async def get_epochs(api: ForViewers, job_id: JobId) -> Response:
     """Each epoch's mean loss and its last validation."""
     epochs = partial(api.store.history.epochs, job_id)
     return RawJson(await api.read(lambda: _cached(api, job_id, "epochs", epochs)))
+
+
+@router.get("/jobs/{job_id}/axis", responses=also(304))
+async def get_axis(
+    api: ForViewers,
+    job_id: JobId,
+    unit: Annotated[AxisUnit, Query(description="`seconds` leaves out pauses and restarts.")],
+) -> Axis:
+    """What turns a curve's iterations into epochs, samples or seconds of training."""
+    return await api.read(lambda: api.store.axes.axis(job_id, unit))
 
 
 @router.get("/jobs/{job_id}/series", response_model=SeriesList, responses=also(304))

@@ -14,6 +14,7 @@ from trainshed_core.config.base import Section
 from trainshed_core.config.job import Labels, Name, Priority
 from trainshed_core.config.json_schema import posted_schema
 from trainshed_core.config.parsing import Parsed
+from trainshed_core.schemas.comparison import MAX_COMPARED
 from trainshed_core.schemas.jobs import Job, JobPage, State, Timeline
 from trainshed_service import housekeeping, submission
 from trainshed_service.api import examples
@@ -102,6 +103,10 @@ async def list_jobs(
         str | None,
         Query(max_length=64, description="A sweep's id, for its trials; `none` for no trials."),
     ] = None,
+    ids: Annotated[
+        list[str] | None,
+        Query(alias="id", max_length=MAX_COMPARED, description="Only the jobs with these ids."),
+    ] = None,
     sort: Annotated[
         str,
         Query(
@@ -118,7 +123,7 @@ async def list_jobs(
     """Jobs, by default the newest first."""
     query = partial(
         api.store.jobs.page,
-        JobFilter(set(state or ()), label or (), search, sweep, owner),
+        JobFilter(set(state or ()), label or (), search, sweep, owner, ids or ()),
         sort=sort,
         after=after or cursor,
         before=before,

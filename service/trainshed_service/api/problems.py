@@ -16,6 +16,7 @@ from trainshed_core.config.validation import MAX_PROBLEMS, Error, describe
 from trainshed_core.errors import Problem, in_one_line
 from trainshed_core.schemas import service
 from trainshed_service import errors
+from trainshed_service.dashboard import routes as dashboard
 
 PROBLEM_TYPE = "application/problem+json"
 
@@ -76,6 +77,8 @@ async def _bad_parameters(_: Request, error: RequestValidationError) -> Response
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
     call = f"{request.method} {request.scope['path'][:200]}"
+    if error.status_code == 404 and dashboard.is_for_a_person(request):
+        return dashboard.unknown_view()
     if error.status_code == 404:
         return problem_response(404, f"there is no call {call}; /openapi.json lists them all")
     if error.status_code == 405:

@@ -12,10 +12,10 @@ from fastapi import APIRouter, Path, Query, Request
 
 from trainshed_core.config.uploads import UPLOAD_PREFIX
 from trainshed_core.schemas.jobs import Upload
-from trainshed_core.schemas.service import Role
-from trainshed_service import housekeeping, layout
+from trainshed_core.schemas.service import Columns, Role
+from trainshed_service import columns, housekeeping, layout
 from trainshed_service.api.bodies import body_chunks
-from trainshed_service.api.dependencies import ForMembers, ForViewers
+from trainshed_service.api.dependencies import Api, ForMembers, ForViewers
 from trainshed_service.api.openapi import BINARY_BODY
 from trainshed_service.backend import Backend
 from trainshed_service.errors import Forbidden, NotFound
@@ -23,9 +23,11 @@ from trainshed_service.errors import Forbidden, NotFound
 MAX_NAME_BYTES = 200
 _BATCH_BYTES = 4 * 2**20
 _UNNAMED = "upload"
+_NO_UPLOAD = "there is no such upload; send the file to POST /v1/uploads"
 _SHA256 = re.compile("[0-9a-f]{64}")
 
 router = APIRouter(prefix="/v1/uploads", tags=["files"])
+Sha256 = Annotated[str, Path(description="The file's SHA-256, in hex.")]
 
 
 @router.post("", status_code=201, openapi_extra=BINARY_BODY)
@@ -56,7 +58,7 @@ async def upload_file(
 @router.get("/{sha256}")
 async def get_upload(
     api: ForViewers,
-    sha256: Annotated[str, Path(description="The file's SHA-256, in hex.")],
+    sha256: Sha256,
     filename: Annotated[
         str | None,
         Query(max_length=4096, description="The name that jobs submitted from now on see."),
@@ -73,18 +75,34 @@ async def get_upload(
 
     def renew() -> int | None:
         # A file that the storage has lost must be sent again.
-        if (
-            _SHA256.fullmatch(sha256)
-            and api.caller.may_use_upload(api.store.uploads.private([sha256]).get(sha256))
-            and api.backend.storage.exists(layout.upload(sha256))
-        ):
+        if _is_usable(api, sha256):
             return api.store.uploads.renew(sha256, name, api.caller.name)
         return None
 
     size = await to_thread.run_sync(renew)
     if size is None:
-        raise NotFound("there is no such upload; send the file to POST /v1/uploads")
+        raise NotFound(_NO_UPLOAD)
     return Upload(ref=f"upload:{sha256}", size=size)
+
+
+@router.get("/{sha256}/columns")
+async def get_columns(api: ForMembers, sha256: Sha256) -> Columns:
+    """The names in a table's header. None unless it is Parquet, or uncompressed CSV or TSV."""
+
+    def read() -> Columns:
+        if not _is_usable(api, sha256):
+            raise NotFound(_NO_UPLOAD)
+        return Columns(columns=columns.columns_of(api.backend.storage, sha256))
+
+    return await to_thread.run_sync(read)
+
+
+def _is_usable(api: Api, sha256: str) -> bool:
+    return (
+        _SHA256.fullmatch(sha256) is not None
+        and api.caller.may_use_upload(api.store.uploads.private([sha256]).get(sha256))
+        and api.backend.storage.exists(layout.upload(sha256))
+    )
 
 
 def safe_name(filename: str) -> str:

@@ -12,7 +12,7 @@ _EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
 _SECURITY_HEADERS = {
     "Content-Security-Policy": (
         f"default-src 'none'; script-src 'self'; style-src 'self' {_EMPTY_STYLE}; "
-        "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+        "img-src 'self' blob:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
         "frame-ancestors 'none'"
     ),
     "Referrer-Policy": "no-referrer",
@@ -21,8 +21,12 @@ _SECURITY_HEADERS = {
 
 
 @router.api_route("/", methods=_READ)
+@router.api_route("/jobs", methods=_READ)
 @router.api_route("/jobs/{job_id}", methods=_READ)
 @router.api_route("/jobs/{job_id}/{tab}", methods=_READ)
+@router.api_route("/sweeps", methods=_READ)
+@router.api_route("/sweeps/{sweep_id}", methods=_READ)
+@router.api_route("/sweeps/{sweep_id}/{tab}", methods=_READ)
 @router.api_route("/compare", methods=_READ)
 @router.api_route("/submit", methods=_READ)
 @router.api_route("/cluster", methods=_READ)
@@ -37,6 +41,16 @@ def asset(request: Request, version: str, name: str) -> Response:
         raise HTTPException(404, "the dashboard has no such file")
     # A page that was open during an upgrade asks under the old version.
     return _respond(request, found, lasting=version == found.version)
+
+
+def is_for_a_person(request: Request) -> bool:
+    """Whether a browser asks for a page. The API's own paths have a user, and answer in JSON."""
+    return "text/html" in request.headers.get("Accept", "") and "user" not in request.scope
+
+
+def unknown_view() -> Response:
+    """The page, which says for itself that nothing is at its address."""
+    return Response(page().content, 404, _SECURITY_HEADERS, page().media_type)
 
 
 def _respond(request: Request, asset: Asset, *, lasting: bool) -> Response:

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Table, delete, insert, select
 from trainshed_core.protocol import FileInfo
 from trainshed_service.store.database import Database
 from trainshed_service.store.ownership import hold_attempt, job_key
-from trainshed_service.store.tables.jobs import checkpoint_artifacts, job_files, trash
+from trainshed_service.store.tables.jobs import checkpoint_artifacts, job_files, jobs, trash
 from trainshed_service.store.timeline import record
 
 FileKind = Literal["artifacts", "init"]
@@ -46,6 +46,14 @@ class FileStore:
     def of(self, job_id: str, kind: FileKind) -> list[FileInfo]:
         with self._database.read() as connection:
             return _files(connection, job_files, job=job_key(connection, job_id), kind=kind)
+
+    def forks_of(self, job_id: str) -> list[tuple[str, dict[str, Any]]]:
+        """The id and config of each job that started from this one, which may be deleted."""
+        forks = select(job_files.c.job).where(job_files.c.kind == "init")
+        is_its_own = jobs.c.config["init_from"]["job"].as_string() == job_id
+        query = select(jobs.c.id, jobs.c.config).where(jobs.c.key.in_(forks), is_its_own)
+        with self._database.read() as connection:
+            return [(row.id, row.config) for row in connection.execute(query.order_by(jobs.c.key))]
 
     def of_checkpoint(self, job_id: str, iteration: int) -> list[FileInfo]:
         """The artifacts as they were at that checkpoint."""

@@ -42,6 +42,8 @@ class JobFilter:
     sweep: str | None = None
     """The id of the sweep whose trials they are, or `none`."""
     owner: str | None = None
+    ids: Collection[str] = ()
+    """Any of these."""
 
     def conditions(self) -> list[ColumnElement[bool]]:
         conditions = [_has_label(storable(label)) for label in self.labels]
@@ -49,6 +51,8 @@ class JobFilter:
             conditions.append(jobs.c.owner == storable(self.owner))
         if self.states:
             conditions.append(jobs.c.state.in_(self.states))
+        if self.ids:
+            conditions.append(jobs.c.id.in_([storable(job_id) for job_id in self.ids]))
         if self.search:
             conditions.append(is_found(jobs, self.search))
         if self.sweep:
@@ -90,18 +94,23 @@ def sorted_jobs(which: JobFilter, sort: str) -> tuple[Select[Any], Order]:
     return rows, Order(sort, jobs.c.key, descends or value is not None, value, descends)
 
 
-def best_jobs(connection: Connection, which: JobFilter, shown: Sequence[Job]) -> dict[str, str]:
-    """For the metrics of the `shown` jobs, the id of the best of all the jobs that match."""
+def metric_modes(shown: Sequence[Job]) -> dict[str, Mode]:
+    """Which way the metrics of these jobs' results improve, where that is known."""
     modes: dict[str, Mode | None] = {}
     for job in shown:
         for metric in job.result.metrics if job.result else ():
             if metric not in modes and len(modes) < MAX_RANKED_METRICS:
                 modes[metric] = mode_of(job.config, metric)
+    return {metric: mode for metric, mode in modes.items() if mode}
+
+
+def best_jobs(connection: Connection, which: JobFilter, modes: dict[str, Mode]) -> dict[str, str]:
+    """For each of these metrics, the id of the best of all the jobs that match."""
     ranked = select(jobs.c.id).join_from(job_results, jobs).where(*which.conditions()).limit(1)
     best = {}
     for metric, mode in modes.items():
         by_value = job_results.c.value.desc() if mode == "max" else job_results.c.value.asc()
         query = ranked.where(job_results.c.name == metric).order_by(by_value, jobs.c.key.desc())
-        if mode and (job_id := connection.scalar(query)):
+        if job_id := connection.scalar(query):
             best[metric] = job_id
     return best

@@ -19,7 +19,7 @@ from trainshed_service.store import clock
 from trainshed_service.store.database import Database
 from trainshed_service.store.events.history import latest_values
 from trainshed_service.store.files import discard, put_files
-from trainshed_service.store.job_list import JobFilter, best_jobs, fold, sorted_jobs
+from trainshed_service.store.job_list import JobFilter, best_jobs, fold, metric_modes, sorted_jobs
 from trainshed_service.store.ownership import JobRow, job_row
 from trainshed_service.store.paging import read_page
 from trainshed_service.store.states import change, move, set_priority
@@ -125,7 +125,8 @@ class JobStore:
         with self._database.read() as connection:
             row = job_row(connection, job_id)
             newest = select(func.max(checkpoints.c.iteration)).where(checkpoints.c.job == row.key)
-            if connection.scalar(newest) == iteration:
+            # A fork that has not run yet is still at the checkpoint that it starts from.
+            if connection.scalar(newest) == iteration or row.started_at is None:
                 return float(row.learning_rate_scale)
             changes = select(scale_changes).where(scale_changes.c.job == row.key)
             scale = 1.0
@@ -153,7 +154,9 @@ class JobStore:
             found = connection.execute(select(jobs).where(jobs.c.key.in_(page.keys)))
             rows = {row.key: row for row in found}
             shown = _jobs(connection, [rows[key] for key in page.keys])
-            return JobPage(jobs=shown, best=best_jobs(connection, which, shown), **page.place)
+            modes = metric_modes(shown)
+            best = best_jobs(connection, which, modes)
+            return JobPage(jobs=shown, best=best, modes=modes, **page.place)
 
     def counts(self) -> dict[State, int]:
         with self._database.read() as connection:

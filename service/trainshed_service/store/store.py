@@ -3,6 +3,7 @@
 from trainshed_service.store.attempts import AttemptStore
 from trainshed_service.store.checkpoints import CheckpointStore
 from trainshed_service.store.database import Database
+from trainshed_service.store.events.axes import AxisStore
 from trainshed_service.store.events.history import HistoryStore
 from trainshed_service.store.events.store import EventStore
 from trainshed_service.store.files import FileStore
@@ -37,6 +38,7 @@ class Store:
         self.files = FileStore(database)
         self.events = EventStore(database)
         self.history = HistoryStore(database)
+        self.axes = AxisStore(database)
         self.logs = LogStore(database)
         self.media = MediaStore(database)
         self.tokens = TokenStore(database)

@@ -1,21 +1,15 @@
 """Finding a text table's header, and with it the separator."""
 
-import csv
-import io
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import pairwise
 
 from trainshed.data.files import LocalFile
 from trainshed.data.table.names import key, listed, quoted
 from trainshed_core.config.data import Table
 from trainshed_core.errors import did_you_mean
+from trainshed_core.table_text import HEADER_ROWS, likeliest_header, top_rows
 
-HEADER_ROWS = 200
-"""How far down the header is looked for."""
-
-_SEPARATORS = ",;\t|"
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _YEAR = re.compile(r"(19|20)\d\d")
 _NO_HEADER = "If the file has no header, name its columns in `data.columns`"
@@ -29,16 +23,6 @@ class Header:
     """The last line that it takes up, from 1. It is 0 where the config gave the names."""
 
 
-def records(text: str, separator: str) -> Iterator[tuple[int, int, list[str]]]:
-    """The first line, the last line and the cells of each row that is not blank."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != " ")
-    done = 0
-    for cells in reader:
-        if any(trimmed := [cell.strip() for cell in cells]):
-            yield done + 1, reader.line_num, trimmed
-        done = reader.line_num
-
-
 def number_places(cells: list[str]) -> list[bool]:
     return [bool(_NUMBER.fullmatch(cell.strip())) for cell in cells]
 
@@ -47,12 +31,7 @@ def find_header(
     head: str, file: LocalFile, wanted: list[str], targets: list[str], config: Table
 ) -> Header:
     """The first row of `head` that holds one of the `wanted` columns, or `data.columns`."""
-    tops = {
-        separator: [
-            (line, cells) for _, line, cells in islice(records(head, separator), HEADER_ROWS)
-        ]
-        for separator in config.separator or _SEPARATORS
-    }
+    tops = top_rows(head, config.separator)
     if not any(tops.values()):
         raise file.error("it is empty")
     keys = set(map(key, wanted))
@@ -72,8 +51,7 @@ def find_header(
         firsts = {separator: rows[0][1] for separator, rows in tops.items() if rows}
         return _given_header(firsts, file, targets, config.columns)
     if header is None:
-        seen = (cells for rows in tops.values() for _, cells in rows)
-        likely = max(seen, key=lambda c: (sum(any(map(str.isalpha, x)) for x in c), len(c)))
+        likely = likeliest_header(tops)
         raise file.error(
             f"none of its first {HEADER_ROWS} rows is a header with the column "
             f"{quoted(wanted[0])}; the likeliest has {listed(likely)}. {_NO_HEADER}. Otherwise "

@@ -1,12 +1,8 @@
 """Comparing names, and showing them in messages."""
 
-import unicodedata
 from collections.abc import Iterable
 
-
-def key(name: str) -> str:
-    """What two spellings of one name have in common."""
-    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
+from trainshed_core.table_text import key as key
 
 
 def quoted(text: object) -> str:

@@ -1,47 +1,34 @@
 """CSV and TSV as people save them: find the header, then parse strictly."""
 
 import csv
-import math
 import re
 from functools import partial, reduce
 from itertools import islice
 
-import charset_normalizer
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from trainshed.data.files import LocalFile
-from trainshed.data.table.header import Header, find_header, number_places, records
+from trainshed.data.table.header import Header, find_header, number_places
 from trainshed.data.table.names import key, quoted
 from trainshed.data.table.sheet import Sheet, first
 from trainshed_core.config.data import Table
 from trainshed_core.errors import JobError
+from trainshed_core.table_text import HEAD_CHARACTERS, decode, records
 
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
 _TOTALS = ("total", "totals", "grand total", "sum")
-_HEAD_CHARACTERS = 2**22
 _BLOCK_BYTES = 2**24
 
 
 def read_text(
     raw: bytes, file: LocalFile, wanted: list[str], targets: list[str], config: Table
 ) -> Sheet:
-    encodings = [config.encoding] if config.encoding else _ENCODINGS
-    # How odd a table's text looks is no guide, so next to none is judged: what decodes, counts.
-    decoded = charset_normalizer.from_bytes(
-        raw,
-        steps=1,
-        chunk_size=1,
-        threshold=math.inf,
-        cp_isolation=encodings,
-        preemptive_behaviour=False,
-    ).best()
-    if decoded is None:
+    text = decode(raw, config.encoding)
+    if text is None:
         raise file.error("it is neither Parquet nor readable text; name its `data.encoding`")
-    text = str(decoded).replace("\r\n", "\n").replace("\r", "\n")
     csv.field_size_limit(max(csv.field_size_limit(), _BLOCK_BYTES))
-    header = find_header(text[:_HEAD_CHARACTERS], file, wanted, targets, config)
+    header = find_header(text[:HEAD_CHARACTERS], file, wanted, targets, config)
     return _Body(text, header, file).sheet(config)
 
 
@@ -81,7 +68,7 @@ class _Body:
     def _names(self) -> list[str]:
         """The header, but as wide as the rows where only one of them ends in separators."""
         names = self._header.names
-        row = next(records(self._text[:_HEAD_CHARACTERS], self._header.separator), None)
+        row = next(records(self._text[:HEAD_CHARACTERS], self._header.separator), None)
         if row is None:
             raise self._file.error("it has a header but no rows")
         cells = row[2]
