@@ -123,14 +123,67 @@ def test_selected_jobs_are_compared(tab, api):
     tab.until(lambda: [line["y"] for line in tab.lines("loss")] == [[2] * 3])
 
 
-def test_the_slow_rank_is_named(tab, api):
-    job = api.start(api.submit(devices={"count": 3}), devices=3)
-    for rank, compute in enumerate([0.010, 0.030, 0.010]):
-        seconds = {"time/data": 0.001, "time/compute": compute, "time/sync": 0.039 - compute}
-        job.log((Logged(0, value, name=name) for name, value in seconds.items()), rank)
-    tab.open(f"/jobs/{job.id}/speed")
-    findings = tab.page.get_by_text("A typical update takes 40 ms, 55% of it syncing.")
-    expect(findings).to_contain_text("Rank 1 is slow: the others wait 20 ms")
+@pytest.mark.parametrize(
+    ("ranks", "verdict"),
+    [
+        ([(1, 10, 29), (1, 30, 9), (1, 10, 29)], "55% of it syncing. Rank 1 is slow.* 20 ms"),
+        ([(0, 1, 500), (0, 501, 0)], "Rank 1 is slow: the others wait 500 ms.*a listener"),
+        ([(0, 1, 500), (0, 1, 0)], "Rank 1 is slow"),  # It spends the time between updates.
+        ([(31, 9, 0), (1, 9, 30)], "Rank 0 is slow.*waits for its data"),
+        ([(1, 9, 30), (1, 10, 29)], "No rank holds the others up.*set sync.every_iterations"),
+    ],
+    ids=["device", "listener", "untimed", "data", "network"],
+)
+def test_the_slow_rank_is_named(tab, api, ranks, verdict):
+    """`ranks` has each one's milliseconds of data, compute and sync."""
+    job = api.start(api.submit(devices={"count": len(ranks)}), devices=len(ranks))
+    for rank, times in enumerate(ranks):
+        phases = zip(["time/data", "time/compute", "time/sync"], times, strict=True)
+        job.log((Logged(0, time / 1000, name=name) for name, time in phases), rank)
+    tab.open(f"/jobs/{job.id}/speed?series=none")
+    expect(tab.page.get_by_text("A typical update takes")).to_contain_text(re.compile(verdict))
+
+
+def test_a_constant_is_a_straight_line_on_an_axis_of_its_own_size(tab, api):
+    job = api.start()
+    job.log_losses([3.0] * 200)
+    job.log(Logged(i, 0.001, name="learning_rate") for i in range(200))
+    job.finish()
+    tab.open(f"/jobs/{job.id}")
+    for title, value in [("loss", 3), ("learning_rate", 0.001)]:
+        [line] = tab.until(lambda title=title: tab.lines(title))
+        assert set(line["y"]) == {value}
+        low, high = tab.chart(title).locator(".canvas").evaluate("c => c.layout.yaxis.range")
+        assert 0 < low < value < high < 2 * value
+
+
+def test_a_spike_is_drawn_in_full_colour_and_the_arrow_keys_stop_at_it(tab, api):
+    job = api.start()
+    job.log_losses({1234: 50, 15_001: -30}.get(i, 2 + math.sin(i * i)) for i in range(20_000))
+    job.finish()
+    tab.open(f"/jobs/{job.id}")
+    [line] = tab.until(lambda: tab.lines("loss"))
+    [dots] = [trace for trace in tab.traces("loss") if trace["mode"] == "markers"]
+    assert (dots["y"], dots["marker"]["color"]) == ([50, -30], line["line"]["color"])
+
+    plot, readings = tab.chart("loss").get_by_role("group"), []
+    for key in ["Home"] + ["ArrowRight"] * 5:
+        plot.press(key)
+        readings.append(tab.chart("loss").get_by_role("status").inner_text())
+    assert any(" to 50" in reading for reading in readings)
+
+
+def test_typed_bounds_replace_a_zoom_and_outlast_a_change_of_tab(tab, api):
+    job = api.start()
+    job.log_losses([1.0] * 300)
+    job.finish()
+    tab.open(f"/jobs/{job.id}?start=10&end=20")
+    tab.page.get_by_label("From iteration").fill("250")
+    tab.page.get_by_label("To iteration").fill("260")
+    for name in ("Speed", "Logs", "Curves"):
+        tab.link(name).click()
+    assert tab.until(lambda: tab.lines("loss"))[0]["x"] == list(range(250, 261))
+    expect(tab.page.get_by_label("From iteration")).to_have_value("250")
 
 
 def test_names_labels_series_and_logs_stay_text(tab, api):

@@ -5,6 +5,7 @@ import numpy as np
 from playwright.sync_api import expect
 
 from tests.support.browser import Tab
+from tests.support.runs import listener, stateful_config
 
 
 def test_log_in_submit_watch_the_curve_grow_and_cancel(context, service):
@@ -15,8 +16,7 @@ def test_log_in_submit_watch_the_curve_grow_and_cancel(context, service):
     tab.open("/", token=service.token)
     tab.link("Submit").click()
     tab.button("Arrays").click()
-    file = {"name": "rows.npz", "mimeType": "application/octet-stream", "buffer": data.getvalue()}
-    tab.page.locator("input[type=file]").set_input_files(file)
+    tab.upload({"rows.npz": data.getvalue()})
     expect(tab.page.get_by_text("The config is valid")).to_be_visible()
     editor = tab.page.get_by_label("Config")
     editor.fill(editor.input_value().replace("epochs: 10", "epochs: 100000"))
@@ -34,3 +34,19 @@ def test_log_in_submit_watch_the_curve_grow_and_cancel(context, service):
         assert tab.errors == []
     finally:
         service.http.post(f"/v1/jobs/{job_id}/cancel")
+
+
+def test_a_rank_whose_listener_sleeps_is_named_and_the_model_predicts(context, service):
+    sleeper = listener("Sleep", rank=1, seconds=0.5)
+    job = service.run(stateful_config(service, sleeper, epochs=None, iterations=4))
+    tab = Tab(context.new_page(), service.url)
+    tab.open(f"/jobs/{job['id']}/speed", token=service.token)
+    expect(tab.page.get_by_text("Rank 1 is slow")).to_be_visible()
+
+    rows = io.BytesIO()
+    np.savez(rows, x=np.zeros((3, 8), "float32"))
+    tab.button("Predict").click()
+    tab.upload({"new.npz": rows.getvalue()})
+    tab.page.get_by_role("dialog").get_by_role("button", name="Predict").click()
+    assert tab.downloaded(tab.button("Download predictions"))
+    assert tab.errors == []

@@ -1,54 +1,12 @@
-import hashlib
 import re
 
-import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import Tab
 from trainshed_core.schemas.cluster import Device
-
-
-@pytest.fixture
-def newcomer(browser, api):
-    """A tab in a browser that has never logged in."""
-    with browser.new_context() as context:
-        tab = Tab(context.new_page(), api.url)
-        yield tab
-        assert tab.errors == []
 
 
 def job_of(api, job_id):
     return api.http.get(f"/v1/jobs/{job_id}").json()
-
-
-def submitted(tab, api):
-    tab.button("Submit").click()
-    expect(tab.page).to_have_url(re.compile("/jobs/"))
-    return job_of(api, tab.page.url.rpartition("/")[2])
-
-
-def test_the_form_takes_only_a_right_token(newcomer, api):
-    page = newcomer.page
-    newcomer.open("/cluster", token="stale")
-    expect(page.get_by_text("The service does not accept that token.")).to_be_visible()
-    page.get_by_label("Token").fill(api.token)
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("heading", name="Cluster")).to_be_visible()
-    newcomer.button("Log out").click()
-    expect(page.get_by_role("heading", name="Log in")).to_be_visible()
-    assert page.evaluate("localStorage.length") == 0
-    newcomer.tolerate("401")
-
-
-def test_the_read_link_logs_in_leaves_no_trace_and_offers_no_actions(newcomer, api):
-    path = f"/jobs/{api.submit(name='on the wall')}"
-    newcomer.open(path, token=api.read_token)
-    expect(newcomer.page.get_by_role("heading", name="on the wall")).to_be_visible()
-    assert newcomer.page.url == api.url + path
-    assert not any(api.read_token in url for url in newcomer.requests)
-    expect(newcomer.page.get_by_text("Read only")).to_be_visible()
-    expect(newcomer.page.get_by_role("main").get_by_role("button")).to_have_count(0)
-    expect(newcomer.link("Submit")).to_have_count(0)
 
 
 def test_jobs_are_searched_filtered_and_paged(tab, api):
@@ -59,6 +17,18 @@ def test_jobs_are_searched_filtered_and_paged(tab, api):
     expect(names).to_have_count(50)
     tab.link("Older").click()
     expect(names).to_have_text(["sweep-1", "sweep-0"])
+    expect(tab.page.get_by_text(re.compile("^51.52 of 52 jobs"))).to_be_visible()
+    tab.link("Newer").click()
+    expect(names).to_have_count(50)
+
+    tab.link("sweep-5").scroll_into_view_if_needed()
+    scrolled = tab.page.evaluate("scrollY")
+    tab.link("sweep-5").click()
+    expect(tab.page.get_by_role("heading", level=1)).to_have_text("sweep-5")
+    tab.page.go_back()
+    expect(names).to_have_count(50)
+    tab.until(lambda: tab.page.evaluate("scrollY") == scrolled > 0)
+
     tab.page.get_by_label("Search").fill("sweep-5")
     expect(names).to_have_text(["sweep-51", "sweep-50", "sweep-5"])
     tab.link("odd=0").click()
@@ -67,6 +37,22 @@ def test_jobs_are_searched_filtered_and_paged(tab, api):
     expect(tab.page.get_by_text("No job matches")).to_be_visible()
     tab.page.get_by_label("Labels").fill("odd")
     expect(names).to_have_text(["sweep-1"])
+
+
+def test_search_ignores_case_and_accents_and_a_label_may_hold_any_character(tab, api):
+    api.submit(name="Étude", labels={"sizes": "1, 2", "a:b": "c,d=e"})
+    api.submit(name="etude 2", labels={"sizes": "1, 2"})
+    names = tab.page.locator("tbody a.name")
+    tab.open("/jobs")
+    tab.page.get_by_label("Labels").fill("sizes=1, 2")
+    expect(names).to_have_text(["etude 2", "Étude"])
+    tab.page.get_by_label("Another label").fill("a:b=c,d=e")
+    expect(names).to_have_text(["Étude"])
+    tab.open("/jobs?search=étude")
+    expect(names).to_have_text(["etude 2", "Étude"])
+    tab.open("/no/such/view")
+    expect(tab.page.get_by_role("heading", name="Not found")).to_be_visible()
+    tab.tolerate("404")
 
 
 def test_a_live_update_keeps_the_focus(tab, api):
@@ -78,47 +64,6 @@ def test_a_live_update_keeps_the_focus(tab, api):
     expect(tab.link("focus-old")).to_be_focused()
 
 
-def test_an_upload_fills_the_starter_and_a_problem_shows_at_its_line(tab, api):
-    tab.open("/submit")
-    editor = tab.page.get_by_label("Config")
-    content = b"x,label\n1,a\n"
-    file = {"name": "rows.csv", "mimeType": "text/csv", "buffer": content}
-    tab.page.locator("input[type=file]").set_input_files(file)
-    expect(tab.page.get_by_text("The config is valid")).to_be_visible()
-    good = editor.input_value()
-
-    editor.fill(good.replace("learning_rate", "lerning_rate"))
-    wrong = tab.page.locator(".line.wrong")
-    expect(wrong).to_have_text(re.compile(r'lerning_rate: 1e-3.*did you mean "learning_rate"'))
-    tab.tolerate("422")
-
-    editor.fill(good)
-    train = submitted(tab, api)["config"]["data"]["train"]
-    assert train == f"upload:{hashlib.sha256(content).hexdigest()}"
-
-
-def test_every_starter_is_valid_once_it_has_its_file(tab):
-    tab.open("/submit")
-    editor = tab.page.get_by_label("Config")
-    for starter in ["Arrays", "Images", "Own code"]:
-        tab.button(starter).click()
-        editor.fill(re.sub("# upload .*", "/data/file.zip", editor.input_value()))
-        expect(tab.page.get_by_text("The config is valid")).to_be_visible()
-
-
-def test_a_copy_has_the_same_config(tab, api):
-    awkward = ["1e-3", "true", "a: b", "x #y", "", " ", "2027-01-02", "é\n'\"", "a,b", 1e-8, None]
-    model = {
-        "type": "python",
-        "factory": "a:b",
-        "args": {"all": awkward, "7": [[1], {}], "n": None},
-    }
-    source = job_of(api, api.submit(name="null", model=model, listeners=[{"type": "memory"}]))
-    tab.open(f"/jobs/{source['id']}")
-    tab.link("Copy").click()
-    assert submitted(tab, api)["config"] == source["config"] | {"name": "null-copy"}
-
-
 def test_files_download_and_a_checkpoint_forks(tab, api):
     job = api.start(api.submit(batch_size=7))
     job.checkpoint(4, model=b"early")
@@ -128,12 +73,10 @@ def test_files_download_and_a_checkpoint_forks(tab, api):
     tab.open(f"/jobs/{job.id}/files")
     early = tab.page.get_by_role("row").filter(has=tab.page.get_by_text("4", exact=True))
     for row, content in [(early, b"early"), (tab.page.get_by_role("row", name="#1"), b"picture")]:
-        with tab.page.expect_download() as download:
-            row.get_by_role("button", name="Download").click()
-        assert download.value.path().read_bytes() == content
+        assert tab.downloaded(row.get_by_role("button", name="Download")) == content
 
     early.get_by_role("link", name="Fork").click()
-    config = submitted(tab, api)["config"]
+    config = job_of(api, tab.submit())["config"]
     assert config["init_from"] == {"job": job.id, "checkpoint": 4, "weights_only": False}
     assert config["batch_size"] == 7
 

@@ -1,5 +1,6 @@
 """Headless Chromium, and a tab that remembers what went wrong in it."""
 
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -17,7 +18,7 @@ _QUIET = [
     "--disable-quic",
     "--disable-sync",
     "--no-first-run",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE 10.77.0.*",
     # The address bar's popups are pages of their own, which cost more time than the tests' pages.
     "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,MediaRouter,OptimizationHints",
 ]
@@ -60,6 +61,32 @@ class Tab:
 
     def chart(self, title):
         return self.page.get_by_role("figure", name=title, exact=True)
+
+    def stat(self, label):
+        """A figure in a page's header."""
+        return self.page.locator(f'dt:text-is("{label}") + dd')
+
+    def column(self, table, title):
+        """The cells below a title, which must stay in its place."""
+        region = self.page.get_by_role("region", name=table, exact=True)
+        header = region.get_by_role("columnheader", name=title, exact=True)
+        return region.locator(f"td:nth-child({header.evaluate('th => th.cellIndex') + 1})")
+
+    def upload(self, files):
+        """Choose files, given as contents by name, in the page's first file input."""
+        chosen = [{"name": n, "mimeType": "text/plain", "buffer": b} for n, b in files.items()]
+        self.page.locator("input[type=file]").first.set_input_files(chosen)
+
+    def downloaded(self, control):
+        with self.page.expect_download() as download:
+            control.click()
+        return download.value.path().read_bytes()
+
+    def submit(self):
+        """Submit what the editor holds. Gives the id of the new job or sweep."""
+        self.button("Submit").click()
+        expect(self.page).to_have_url(re.compile("/(jobs|sweeps)/"))
+        return self.page.url.rpartition("/")[2]
 
     def until(self, condition):
         """The first true value of `condition()`. The browser's events keep coming meanwhile."""

@@ -118,6 +118,17 @@ class Ballast(Listener):
             (run.artifact_dir / "ballast.bin").write_bytes(bytes(range(256)) * 70_000)
 
 
+class Sleep(Listener):
+    """Makes one rank's every update take longer."""
+
+    def __init__(self, rank, seconds):
+        self.rank, self.seconds = rank, seconds
+
+    def on_batch_end(self, run, at):
+        if at.rank == self.rank:
+            time.sleep(self.seconds)
+
+
 class Hold(Listener):
     """From `iteration` on, an update takes three seconds, until the test makes the gate's file."""
 

@@ -4,7 +4,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
+from tests.support.browser import Tab, chromium
 from tests.support.cluster import start_cluster
 from tests.support.runs import BATCHES, listener, stateful_config, wait_for_iteration
 from tests.support.scripts import LOSS, PLAIN_DDP, losses, torchrun_losses, write
@@ -102,6 +104,27 @@ def test_a_node_whose_ray_must_start_again_lets_its_job_checkpoint(
     timeline = cluster.service.get(f"/v1/jobs/{job_id}/timeline")["timeline"]
     assert "machine is shutting down" in [entry["reason"] for entry in timeline]
     assert "failure" not in [entry["kind"] for entry in timeline]
+
+
+def test_the_dashboard_shows_a_lost_node_and_the_restart(cluster, tmp_path):
+    job_id = waiting_job(cluster, tmp_path / "gate", min_count=1)
+    with chromium() as browser:
+        nodes, job = (Tab(browser.new_page(), cluster.service.url) for _ in range(2))
+        nodes.open("/cluster", token=cluster.service.token)
+        job.open(f"/jobs/{job_id}", token=cluster.service.token)
+        expect(nodes.stat("devices")).to_have_text("2 of 2 busy")
+        expect(job.stat("devices")).to_have_text("2")
+
+        worker = cluster.worker_of(job_id, rank=1)
+        worker.kill()
+        expect(nodes.page.get_by_text(worker.address, exact=True)).to_have_count(0)
+        expect(job.stat("devices")).to_have_text("1")
+        expect(job.chart("loss").locator(".legend")).to_contain_text("restart")
+        (tmp_path / "gate").touch()
+        expect(job.page.locator(".heading .badge")).to_have_text("succeeded")
+        cluster.start_worker(worker.name)
+        job.until(lambda: job.lines("loss")[0]["x"] == list(range(EPOCHS * BATCHES)))
+        assert nodes.errors == job.errors == []
 
 
 def test_the_late_events_of_a_node_that_was_cut_off_never_show(cluster, one_device_curve, tmp_path):

@@ -11,16 +11,24 @@ const PAGE = 24;
 
 /**
  * `show` takes `{plan, marks, hasRanks, whenEmpty}`. `plan(settings)` lists the charts, each as
- * `{title, curves, large}`. `onSettings` is called after the user changes what is shown.
+ * `{title, curves, large}`. `onSettings` is called after the user changes what is shown, and
+ * `onRefusal` when a chart's request is refused. With `hasAxes`, the user chooses the x axis.
  */
-export function createBoard(signal, onSettings = () => {}) {
-  const { settings, toolbar, offerRanks } = createSettings((needsData) => {
-    if (needsData) {
-      arrange();
-      onSettings();
-    }
-    for (const chart of charts.values()) chart.redraw();
-  }, signal);
+export function createBoard(
+  signal,
+  { onSettings = () => {}, onRefusal = () => {}, hasAxes = false },
+) {
+  const { settings, toolbar, offerRanks } = createSettings(
+    (needsData) => {
+      if (needsData) {
+        arrange();
+        onSettings();
+      }
+      for (const chart of charts.values()) chart.redraw();
+    },
+    signal,
+    hasAxes,
+  );
   const grid = h("div.charts");
   const footer = h("div.footer");
   const charts = new Map();
@@ -31,7 +39,10 @@ export function createBoard(signal, onSettings = () => {}) {
   function chartFor(title) {
     if (!charts.has(title)) {
       const controller = childOf(signal);
-      charts.set(title, { controller, ...createChart(title, settings, controller.signal) });
+      charts.set(title, {
+        controller,
+        ...createChart(title, settings, controller.signal, onRefusal),
+      });
     }
     return charts.get(title);
   }

@@ -1,13 +1,14 @@
 // One chart: it fetches its curves while it is on screen, and draws them when they have changed.
 //
 // A curve is `{job, name, operation, rank, label, color}` and how to draw it: `noisy` (smoothing
-// applies), `band` and `dashed`.
+// applies), `band`, `dash`, and the `axis` that places its iterations, where they are not the x.
 
-import { revalidating, url } from "../core/api.js";
+import { revalidatingEach, url } from "../core/api.js";
 import { h, render } from "../core/dom.js";
 import { plural } from "../core/format.js";
 import { poll } from "../core/poll.js";
 import { swatch } from "../ui/job-parts.js";
+import { toIteration, toX } from "./axes.js";
 import { createPlot } from "./plot.js";
 import { loadPlotly } from "./plotly.js";
 import { glyph } from "./readout.js";
@@ -15,18 +16,29 @@ import { MARKS, nonfiniteMarks, toLine } from "./traces.js";
 
 const PIXELS_PER_POINT = 2;
 
-/** The iterations to show: the zoom, or else all that there are. */
+const looksSame = (a, b) => ["label", "color", "axis"].every((key) => a[key] === b[key]);
+
+/** The stretch of x to show: the zoom, or else all that there are. */
 function rangeOf(lines, { start, end }) {
-  const first = start ?? Math.min(...lines.map((line) => line.history.iteration[0]));
+  const first = start ?? Math.min(...lines.map((line) => line.x[0]));
   const last =
     end ??
-    Math.max(...lines.map((line) => line.history.iteration.at(-1) + line.history.bucket - 1));
+    Math.max(
+      ...lines.map(({ axis, history }) => toX(axis, history.iteration.at(-1) + history.bucket - 1)),
+    );
   if (!Number.isFinite(last - first)) return [start ?? 0, end ?? (start ?? 0) + 1];
   const padding = (last - first) * 0.006 || 1;
   return [first - padding, last + padding];
 }
 
-export function createChart(title, settings, signal) {
+/** The iterations of a curve that reach to the edges of the zoom. */
+function iterationsOf({ axis }, { start, end }) {
+  const bound = (x, round) =>
+    x === null ? null : Math.min(Math.max(0, round(toIteration(axis, x))), Number.MAX_SAFE_INTEGER);
+  return { start: bound(start, Math.floor), end: bound(end, Math.ceil) };
+}
+
+export function createChart(title, settings, signal, onRefusal) {
   const plot = createPlot(settings.zoom, signal);
   const legend = h("div.legend");
   const note = h("p.note", "Loading…");
@@ -40,40 +52,41 @@ export function createChart(title, settings, signal) {
   plot.element.append(note);
 
   const hidden = new Set();
-  const getters = new Map();
+  const getHistories = revalidatingEach(signal);
   let [curves, marks, loaded] = [[], [], []];
   let onScreen = false;
   let undrawn = true;
   let [updates, answered] = [0, 0];
 
-  /** One request brings a series of several jobs. */
+  /** One request brings a series of several jobs, if they need the same iterations. */
   async function fetchGroup([key, group]) {
-    if (!getters.has(key)) getters.set(key, revalidating(signal));
     const { name, operation, rank } = group[0];
     const points = Math.max(100, Math.round(element.clientWidth / PIXELS_PER_POINT / 100) * 100);
-    const { start, end } = settings;
     const query = {
       job: group.map((curve) => curve.job),
       name,
       operation,
       rank,
       points,
-      start,
-      end,
+      ...iterationsOf(group[0], settings),
     };
-    const { histories } = await getters.get(key)(url("/v1/history", query));
+    const { histories } = await getHistories(key, url("/v1/history", query));
     return group.map((curve) => ({ curve, history: histories[curve.job] }));
   }
 
   async function fetchAll() {
-    const groups = Map.groupBy(curves, ({ name, operation, rank }) =>
-      JSON.stringify([name, operation, rank]),
+    const isZoomed = settings.start !== null || settings.end !== null;
+    const groups = Map.groupBy(curves, ({ job, name, operation, rank, axis }) =>
+      JSON.stringify([name, operation, rank, isZoomed && axis && job]),
     );
     const [, ...fetched] = await Promise.all([loadPlotly(), ...[...groups].map(fetchGroup)]);
     const fresh = fetched.flat();
     undrawn ||=
       fresh.length !== loaded.length ||
-      fresh.some(({ history }, i) => history !== loaded[i].history);
+      fresh.some(
+        ({ curve, history }, i) =>
+          history !== loaded[i].history || !looksSame(curve, loaded[i].curve),
+      );
     loaded = fresh;
   }
 
@@ -97,7 +110,7 @@ export function createChart(title, settings, signal) {
       .map(({ curve, history }) => toLine(curve, history, settings.smoothing));
     const range = rangeOf(lines, settings);
     const inRange = [...marks, ...lines.flatMap(nonfiniteMarks)].filter(
-      ({ iteration }) => iteration >= range[0] && iteration <= range[1],
+      ({ x }) => x >= range[0] && x <= range[1],
     );
     const entry = (key, symbol, label) =>
       h(
@@ -114,7 +127,7 @@ export function createChart(title, settings, signal) {
       );
     render(
       legend,
-      loaded.map(({ curve }) => entry(keyOf(curve), swatch(curve.color), curve.label)),
+      loaded.map(({ curve }) => entry(keyOf(curve), swatch(curve.color, curve.dash), curve.label)),
       [...new Set(inRange.map((mark) => mark.kind))].map((kind) =>
         entry(kind, glyph(kind), MARKS[kind].label),
       ),
@@ -127,7 +140,7 @@ export function createChart(title, settings, signal) {
       widths.length && element.matches(".large")
         ? `${upTo}${plural(Math.max(...widths), "iteration")} a point`
         : "";
-    note.textContent = lines.length || hidden.size ? "" : "No values in these iterations.";
+    note.textContent = lines.length || hidden.size ? "" : "No values in this range.";
     undrawn = false;
     return plot.draw({
       lines,
@@ -141,7 +154,10 @@ export function createChart(title, settings, signal) {
     signal,
     refresh,
     () => Infinity,
-    (error) => (note.textContent = error.message),
+    (error) => {
+      note.textContent = error.message;
+      onRefusal(error);
+    },
   );
   const sight = new IntersectionObserver((entries) => {
     onScreen = entries.at(-1).isIntersecting;

@@ -1,6 +1,7 @@
 // The drawing area of one chart.
 
 import { h } from "../core/dom.js";
+import { ticksOf } from "./axes.js";
 import { loadPlotly } from "./plotly.js";
 import { attachReadout } from "./readout.js";
 import { isDuration } from "./series.js";
@@ -22,6 +23,21 @@ const VALUES = {
 };
 const SECONDS = { tickformat: "~s", ticksuffix: "s" };
 
+/** A share of the values' size. Less than this between them is rounding, as of 32-bit numbers. */
+const FLAT = 1e-6;
+
+/** A range around a constant. plotly would add 1 on each side, or magnify the rounding. */
+function flatRange(lines, { log, band }) {
+  const values = lines
+    .flatMap(({ history }) => (band ? [...history.min, ...history.max] : history.mean))
+    .filter((value) => value !== null && (!log || value > 0));
+  const [value] = values;
+  const isFlat = value && values.every((other) => Math.abs(other / value - 1) < FLAT);
+  if (!isFlat) return { autorange: true };
+  const range = [value - Math.abs(value) / 2, value + Math.abs(value) / 2];
+  return { range: log ? range.map(Math.log10) : range };
+}
+
 function layoutFor(element, { lines, range, settings }) {
   const unit = lines.length && isDuration(lines[0].name) ? SECONDS : {};
   return {
@@ -40,14 +56,20 @@ function layoutFor(element, { lines, range, settings }) {
       range: [...range],
       exponentformat: "SI",
       minexponent: 4,
-      dtick: range[1] - range[0] < 8 ? 1 : null,
+      ...ticksOf(settings.x, range, element.clientWidth),
     },
-    yaxis: { ...AXIS, ...VALUES, ...unit, type: settings.log ? "log" : "linear" },
+    yaxis: {
+      ...AXIS,
+      ...VALUES,
+      ...unit,
+      ...flatRange(lines, settings),
+      type: settings.log ? "log" : "linear",
+    },
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
   };
 }
 
-/** `onZoom` gets the iterations that the user dragged over, or nulls for a double click. */
+/** `onZoom` gets the stretch of x that the user dragged over, or nulls for a double click. */
 export function createPlot(onZoom, signal) {
   const canvas = h("div.canvas");
   const element = h("div.plot", canvas);

@@ -12,8 +12,9 @@ const byName = new Intl.Collator("en", { numeric: true }).compare;
 function importance({ name, operation }) {
   if (name === "loss") return 0;
   if (operation !== "training") return 1;
-  if (name.startsWith("learning_rate")) return 2;
-  return isTiming(name) ? 4 : 3;
+  if (name.startsWith("loss/")) return 2;
+  if (name.startsWith("learning_rate")) return 3;
+  return isTiming(name) ? 5 : 4;
 }
 
 /** The loss, then what validation measures, then the rest. */

@@ -3,6 +3,7 @@
 import { h } from "../core/dom.js";
 import { debounce } from "../core/poll.js";
 import { params, setParams } from "../core/router.js";
+import { UNITS } from "./axes.js";
 
 const DEFAULTS = {
   smoothing: 0.6,
@@ -10,62 +11,80 @@ const DEFAULTS = {
   band: true,
   ranks: false,
   series: "",
+  x: "iterations",
   start: null,
   end: null,
 };
 const LOOKS = ["smoothing", "log", "band"];
+/** Browsers limit how often the address may change, and these would pass that. */
+const RAPID = ["smoothing", "series"];
 const MAX_SMOOTHING = 0.99;
 
-function iterationIn(text) {
-  const number = Math.round(Number.parseFloat(text));
-  return Number.isSafeInteger(number) ? Math.max(0, number) : null;
+/** The parameters that a job's tabs pass on to each other. */
+export const LASTING_PARAMS = Object.keys(DEFAULTS).filter((key) => key !== "series");
+
+function boundIn(text, unit) {
+  const number = Math.max(0, Number.parseFloat(text));
+  if (!Number.isSafeInteger(Math.round(number))) return null;
+  return UNITS[unit].isWhole ? Math.round(number) : Number(number.toFixed(4));
 }
 
-function fromAddress() {
+function fromAddress(hasAxes) {
   const query = params();
   const flag = (name) => (query.has(name) ? query.get(name) === "1" : DEFAULTS[name]);
   const smoothing = Number.parseFloat(query.get("smoothing"));
+  const x = hasAxes && Object.hasOwn(UNITS, query.get("x")) ? query.get("x") : DEFAULTS.x;
   return {
     smoothing: smoothing >= 0 ? Math.min(smoothing, MAX_SMOOTHING) : DEFAULTS.smoothing,
     log: flag("log"),
     band: flag("band"),
     ranks: flag("ranks"),
     series: query.get("series") ?? "",
-    start: iterationIn(query.get("start")),
-    end: iterationIn(query.get("end")),
+    x,
+    start: boundIn(query.get("start"), x),
+    end: boundIn(query.get("end"), x),
   };
 }
 
 /** The settings and their toolbar. `onChange` is told whether the change takes other data. */
-export function createSettings(onChange, signal) {
-  const settings = { ...fromAddress(), zoom };
+export function createSettings(onChange, signal, hasAxes) {
+  const settings = { ...fromAddress(hasAxes), zoom };
 
-  // Browsers limit how often the address may change, and a slider would pass that.
-  const writeAddress = debounce(
-    () => {
-      const asParam = (value) => (typeof value === "boolean" ? Number(value) : value);
-      const entries = Object.entries(DEFAULTS).map(([key, usual]) => [
-        key,
-        settings[key] === usual ? null : asParam(settings[key]),
-      ]);
-      setParams(Object.fromEntries(entries));
-    },
-    100,
-    signal,
-  );
+  function writeAddress() {
+    const asParam = (value) => (typeof value === "boolean" ? Number(value) : value);
+    const entries = Object.entries(DEFAULTS).map(([key, usual]) => [
+      key,
+      settings[key] === usual ? null : asParam(settings[key]),
+    ]);
+    setParams(Object.fromEntries(entries));
+  }
+  const writeAddressSoon = debounce(writeAddress, 100, signal);
 
   function set(changes) {
+    const keys = Object.keys(changes);
     Object.assign(settings, changes);
-    writeAddress();
+    if (keys.every((key) => RAPID.includes(key))) writeAddressSoon();
+    else writeAddress();
     showValues();
-    onChange(Object.keys(changes).some((key) => !LOOKS.includes(key)));
+    onChange(keys.some((key) => !LOOKS.includes(key)));
   }
 
-  function zoom(from, to) {
-    const [start, end] = [iterationIn(from), iterationIn(to)];
+  /** It leaves the boxes as they are typed, since the second bound may be still to come. */
+  function setBounds(...texts) {
+    const [start, end] = texts.map((text) => boundIn(text, settings.x));
     set(
       start !== null && end !== null && start > end ? { start: end, end: start } : { start, end },
     );
+  }
+
+  function zoom(start, end) {
+    setBounds(start, end);
+    showBounds();
+  }
+
+  function chooseAxis() {
+    set({ x: axis.value, start: null, end: null });
+    showBounds();
   }
 
   const toggle = (name, label, title) =>
@@ -79,16 +98,21 @@ export function createSettings(onChange, signal) {
       }),
       label,
     );
-  const bound = (label, placeholder) =>
+  const bound = (placeholder) =>
     h("input.bound", {
       type: "number",
       min: 0,
+      step: "any",
       placeholder,
-      "aria-label": label,
-      onchange: () => zoom(from.value, to.value),
+      onchange: () => setBounds(from.value, to.value),
     });
 
-  const [from, to] = [bound("From iteration", "first"), bound("To iteration", "last")];
+  const [from, to] = [bound("first"), bound("last")];
+  const axis = h(
+    "select",
+    { "aria-label": "X axis", value: settings.x, onchange: chooseAxis },
+    Object.entries(UNITS).map(([value, { label }]) => h("option", { value }, label)),
+  );
   const reset = h("button", { type: "button", onclick: () => zoom(null, null) }, "Reset zoom");
   const amount = h("span.amount");
   const slider = h("input", {
@@ -108,12 +132,18 @@ export function createSettings(onChange, signal) {
     oninput: () => set({ series: filter.value }),
   });
 
-  function showValues() {
+  function showBounds() {
+    const { noun } = UNITS[settings.x];
     [from.value, to.value] = [settings.start ?? "", settings.end ?? ""];
+    [from.ariaLabel, to.ariaLabel] = [`From ${noun}`, `To ${noun}`];
+  }
+
+  function showValues() {
     reset.hidden = settings.start === null && settings.end === null;
     amount.textContent = settings.smoothing.toFixed(2);
   }
 
+  showBounds();
   showValues();
   const toolbar = h(
     "div.toolbar",
@@ -122,9 +152,9 @@ export function createSettings(onChange, signal) {
     toggle("band", "Min–max band", "The lowest and highest value behind each point"),
     ranks,
     h(
-      "div.toggle",
+      "div.toggle.zoom",
       { title: "Drag over a chart to zoom, and double-click it to zoom out" },
-      "Iterations",
+      hasAxes ? axis : UNITS.iterations.label,
       from,
       "to",
       to,

@@ -3,6 +3,9 @@
 // plotly reads names, titles and hover text as HTML, so it gets numbers and colours only. Titles,
 // legends and readouts are the page's own elements.
 
+import { toX } from "./axes.js";
+import { findSpikes } from "./spikes.js";
+
 /** Told apart on both themes, and the first ones with most colour blindness too. */
 const PALETTE = [
   "#3b82f6",
@@ -16,10 +19,15 @@ const PALETTE = [
   "#e5534b",
   "#7c8aa0",
 ];
+const DASHES = ["solid", "dot", "dash", "dashdot", "longdash"];
 const MAX_MARKERS = 60;
 
-export const PALETTE_SIZE = PALETTE.length;
-export const colorOf = (index) => PALETTE[index % PALETTE_SIZE];
+export const colorOf = (index) => PALETTE[index % PALETTE.length];
+/** Each round through the palette has a dash of its own. */
+export const styleOf = (index) => ({
+  color: colorOf(index),
+  dash: DASHES[Math.floor(index / PALETTE.length) % DASHES.length],
+});
 
 export const MARKS = {
   checkpoint: {
@@ -34,28 +42,33 @@ export const MARKS = {
   nonfinite: { label: "not finite", glyph: "✕", color: "#e5484d", symbol: "x", y: 0.985 },
 };
 
-/** An exponential moving average, corrected so that its start is not pulled towards zero. */
+/** An exponential moving average that starts at the first value, and keeps a constant exact. */
 export function smooth(values, keep) {
-  let sum = 0;
+  let mean = 0;
   let weight = 0;
   return values.map((value) => {
     if (value === null) return null;
-    sum = sum * keep + value * (1 - keep);
-    weight = weight * keep + (1 - keep);
-    return sum / weight;
+    weight = weight * keep + 1;
+    mean += (value - mean) / weight;
+    return mean;
   });
 }
 
-/** A curve with its history. `smoothed` is null where the values are drawn as they are. */
+/**
+ * A curve with its history, its points' places `x`, and its `spikes`. `smoothed` is null where the
+ * values are drawn as they are.
+ */
 export function toLine(curve, history, smoothing) {
-  const smooths = smoothing > 0 && curve.noisy && history.mean.length > MAX_MARKERS;
-  return { ...curve, history, smoothed: smooths ? smooth(history.mean, smoothing) : null };
+  const isLong = history.mean.length > MAX_MARKERS;
+  const smoothed = smoothing > 0 && curve.noisy && isLong ? smooth(history.mean, smoothing) : null;
+  const x = history.iteration.map((iteration) => toX(curve.axis, iteration));
+  return { ...curve, history, x, smoothed, spikes: isLong ? findSpikes(history) : [] };
 }
 
-function band({ history, color }, log) {
+function band({ history, x: places, color }, log) {
   // A point with no value would tear the filled shape, and so would zero on a log scale.
   const drawable = (index) => history.min[index] !== null && (!log || history.min[index] > 0);
-  const [x, low, high] = [history.iteration, history.min, history.max].map((all) =>
+  const [x, low, high] = [places, history.min, history.max].map((all) =>
     all.filter((_, i) => drawable(i)),
   );
   const edge = { x, mode: "lines", line: { width: 0.5, color: `${color}30`, simplify: false } };
@@ -72,7 +85,7 @@ function backdrop(line, log) {
   if (!line.smoothed) return [];
   return [
     {
-      x: history.iteration,
+      x: line.x,
       y: history.mean,
       mode: "lines",
       line: { width: 1, color: `${color}45` },
@@ -80,32 +93,50 @@ function backdrop(line, log) {
   ];
 }
 
-const stroke = ({ history, smoothed, color, dashed, band }) => ({
-  x: history.iteration,
+/** A stem and a dot for each spike that the line itself has averaged away. */
+function spikeTraces({ history, x, smoothed, spikes, color }) {
+  const drawn = smoothed ?? history.mean;
+  const lost = spikes.filter(({ index, value }) => value !== drawn[index]);
+  if (!lost.length) return [];
+  return [
+    {
+      x: lost.flatMap(({ index }) => [x[index], x[index], null]),
+      y: lost.flatMap(({ index, value }) => [drawn[index], value, null]),
+      mode: "lines",
+      line: { color, width: 1.5 },
+    },
+    {
+      x: lost.map(({ index }) => x[index]),
+      y: lost.map(({ value }) => value),
+      mode: "markers",
+      marker: { color, size: 7 },
+    },
+  ];
+}
+
+const stroke = ({ history, x, smoothed, color, dash, band }) => ({
+  x,
   y: smoothed ?? history.mean,
   mode: history.iteration.length <= MAX_MARKERS ? "lines+markers" : "lines",
-  line: { color, width: band ? 2 : 1.25, dash: dashed ? "dot" : "solid" },
+  line: { color, width: band ? 2 : 1.25, dash },
   marker: { color, size: 5 },
 });
 
 /** Marks stand on an axis of their own, from 0 to 1, so that they never move the values' axis. */
-function markTrace(kind, iterations) {
+function markTrace(kind, places) {
   const { color, symbol, y } = MARKS[kind];
   if (symbol) {
     const marker = { color, symbol, size: 8 };
     return {
-      x: iterations,
-      y: iterations.map(() => y),
+      x: places,
+      y: places.map(() => y),
       yaxis: "y2",
       mode: "markers",
       marker,
       cliponaxis: false,
     };
   }
-  const [xs, ys] = [
-    iterations.flatMap((x) => [x, x, null]),
-    iterations.flatMap(() => [0, 1, null]),
-  ];
+  const [xs, ys] = [places.flatMap((x) => [x, x, null]), places.flatMap(() => [0, 1, null])];
   return {
     x: xs,
     y: ys,
@@ -115,22 +146,21 @@ function markTrace(kind, iterations) {
   };
 }
 
-export const nonfiniteMarks = ({ history, label }) =>
-  history.iteration.flatMap((iteration, index) =>
-    history.nonfinite[index]
-      ? [{ kind: "nonfinite", iteration, text: `${label}: NaN or infinite` }]
-      : [],
+export const nonfiniteMarks = ({ history, x: places, label }) =>
+  places.flatMap((x, index) =>
+    history.nonfinite[index] ? [{ kind: "nonfinite", x, text: `${label}: NaN or infinite` }] : [],
   );
 
 export function toTraces(lines, marks, settings) {
   const byKind = Map.groupBy(marks, (mark) => mark.kind);
   return [
     ...(settings.band ? lines.flatMap((line) => backdrop(line, settings.log)) : []),
+    ...(settings.band ? lines.flatMap(spikeTraces) : []),
     ...lines.map(stroke),
     ...[...byKind].map(([kind, some]) =>
       markTrace(
         kind,
-        some.map((mark) => mark.iteration),
+        some.map((mark) => mark.x),
       ),
     ),
   ];

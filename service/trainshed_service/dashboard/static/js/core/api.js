@@ -1,8 +1,13 @@
 // Calls to the HTTP API.
 
-import { logOut, token } from "./session.js";
+import { endRefusedSession, token } from "./session.js";
 
 const OUTAGES = [0, 502, 503, 504];
+/** Longer than a long poll. A connection that died without a word is given up after this. */
+const READ_TIMEOUT_MS = 40_000;
+
+let answeredAt = performance.now();
+export const silenceMs = () => performance.now() - answeredAt;
 
 /** A refusal with its problem document, or status 0 where nothing answered. */
 export class ApiError extends Error {
@@ -26,6 +31,7 @@ export function url(path, query = {}) {
 }
 
 export const jobPath = (id, rest = "") => `/v1/jobs/${encodeURIComponent(id)}${rest}`;
+export const sweepPath = (id, rest = "") => `/v1/sweeps/${encodeURIComponent(id)}${rest}`;
 
 const bearer = (value) => `Bearer ${value}`;
 
@@ -37,20 +43,35 @@ function refusal(status, text) {
   }
 }
 
+/** JSON as values, an image as a Blob, and anything else as text. */
+async function bodyOf(response) {
+  const type = response.headers.get("Content-Type") ?? "";
+  if (response.ok && type.startsWith("image/")) return response.blob();
+  const text = await response.text();
+  return response.ok && text && type.startsWith("application/json") ? JSON.parse(text) : text;
+}
+
 /** With `as`, another token than the session's is tried, and a 401 does not end the session. */
-async function request(address, { as, headers, ...options } = {}) {
-  let response, text;
+async function request(address, { as, headers, signal, timeoutMs, ...options } = {}) {
+  // A change may take long, and giving up would not undo it.
+  const timeout = !options.method && AbortSignal.timeout(timeoutMs ?? READ_TIMEOUT_MS);
+  let response, data;
   try {
-    headers = { ...headers, Authorization: bearer(as ?? token()) };
-    response = await fetch(address, { ...options, headers, cache: "no-store" });
-    text = await response.text();
+    response = await fetch(address, {
+      ...options,
+      headers: { ...headers, Authorization: bearer(as ?? token()) },
+      signal: AbortSignal.any([signal, timeout].filter(Boolean)),
+      cache: "no-store",
+    });
+    data = await bodyOf(response);
   } catch {
-    options.signal?.throwIfAborted();
+    signal?.throwIfAborted();
     throw new ApiError(0);
   }
-  if (response.status === 401 && !as) logOut("The service does not accept that token.");
-  if (response.status >= 400) throw refusal(response.status, text);
-  return { response, data: text ? JSON.parse(text) : null };
+  if (!OUTAGES.includes(response.status)) answeredAt = performance.now();
+  if (response.status === 401 && !as) endRefusedSession();
+  if (response.status >= 400) throw refusal(response.status, data);
+  return { response, data };
 }
 
 export const call = async (address, options) => (await request(address, options)).data;
@@ -72,6 +93,15 @@ export function revalidating(signal) {
     if (response.status === 304) return known.data;
     last = { address, data, etag: response.headers.get("ETag") };
     return data;
+  };
+}
+
+/** The same for several things at once, each under a key of its own. */
+export function revalidatingEach(signal) {
+  const getters = new Map();
+  return (key, address) => {
+    if (!getters.has(key)) getters.set(key, revalidating(signal));
+    return getters.get(key)(address);
   };
 }
 

@@ -12,6 +12,8 @@ export const count = (number) => number.toLocaleString("en-US");
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const percent = (share) => `${Math.floor(share * 100)}%`;
 export const jobName = (job) => job.name || job.id;
+export const cut = (text, length) =>
+  text.length > length ? `${text.slice(0, length - 1)}…` : text;
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 /** Four significant digits. Values that are not finite arrive as text and stay so. */
@@ -59,11 +61,7 @@ export function ago(time) {
     : `${Math.floor(minutes / 1440)} d ago`;
 }
 
-/** The time from a job's first start to its end, or to now. */
-export function elapsed(job) {
-  if (!job.started_at) return NONE;
-  const end = job.ended_at ? new Date(job.ended_at) : Date.now();
-  return duration(Math.max(0, end - new Date(job.started_at)) / 1000);
-}
+/** The time that a job or trial has held devices. */
+export const runTime = ({ run_seconds: seconds }) => (seconds ? duration(seconds) : NONE);
 
 export const place = (at) => `epoch ${count(at.epoch)}, iteration ${count(at.iteration)}`;

@@ -1,8 +1,9 @@
 // Repeats a task for as long as a view is open and its tab is shown.
 
-import { ApiError } from "./api.js";
+import { ApiError, call, silenceMs } from "./api.js";
 
 const RETRY_MS = [1000, 2000, 4000, 8000];
+const [SILENCE_MS, PING_CHECK_MS, PING_TIMEOUT_MS] = [3500, 1000, 4000];
 const cutOff = new Set();
 
 function markCutOff(task, isCutOff) {
@@ -67,8 +68,19 @@ export function once(signal, task, onRefusal) {
   );
 }
 
+/** A frozen service refuses nothing, so its silence has to be noticed. */
+export function watchService(signal) {
+  const ping = () => silenceMs() > SILENCE_MS && call("/healthz", { timeoutMs: PING_TIMEOUT_MS });
+  poll(
+    signal,
+    ping,
+    () => PING_CHECK_MS,
+    () => {},
+  );
+}
+
 export const isActive = (job) => job.state === "starting" || job.state === "running";
-export const hasEnded = (job) => ["succeeded", "failed", "cancelled"].includes(job.state);
+export const hasEnded = (job) => ["succeeded", "pruned", "failed", "cancelled"].includes(job.state);
 
 /** How long to wait before asking about these jobs again. */
 export function paceOf(jobs) {
@@ -87,6 +99,6 @@ export function debounce(action, delayMs, signal) {
   let timer;
   return () => {
     clearTimeout(timer);
-    timer = setTimeout(() => signal.aborted || action(), delayMs);
+    timer = setTimeout(() => signal?.aborted || action(), delayMs);
   };
 }

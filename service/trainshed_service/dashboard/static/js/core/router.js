@@ -3,33 +3,62 @@
 // dealt with them itself.
 
 import { url } from "./api.js";
+import { debounce } from "./poll.js";
+
+const SAVE_SCROLL_MS = 300;
 
 let show;
+let isRestoring = false;
 
-export function startRouter(main, routes) {
+function saveScroll() {
+  if (!isRestoring) history.replaceState({ scrollY }, "");
+}
+
+/** A view fills in as its answers come, so the browser's own attempt would be too early. */
+function restoreScroll(root, signal) {
+  const top = history.state?.scrollY ?? 0;
+  const growth = new ResizeObserver(() => {
+    scrollTo(0, top);
+    if (scrollY >= top - 1) stop();
+  });
+  const stop = () => {
+    isRestoring = false;
+    growth.disconnect();
+  };
+  isRestoring = true;
+  growth.observe(root);
+  signal.addEventListener("abort", stop);
+  for (const type of ["wheel", "pointerdown", "keydown"])
+    addEventListener(type, stop, { signal, passive: true });
+}
+
+/** `routes` are pairs of a pattern and a view. `fallback` is the view of any other address. */
+export function startRouter(main, routes, fallback) {
   let current = null;
 
   show = () => {
     const route = routes.find(([pattern]) => pattern.test(location.pathname));
-    const [pattern, view] = route ?? routes[0];
+    const [pattern, view] = route ?? [/^/, fallback];
     const parts = pattern.exec(location.pathname)?.groups ?? {};
     if (current?.view === view && current.stay?.(parts)) return;
 
     if (current) {
       current.controller.abort();
       main.focus({ preventScroll: true });
-      scrollTo(0, 0);
     }
     for (const link of document.querySelectorAll(".top nav a")) {
-      link.ariaCurrent = link.pathname === location.pathname ? "page" : null;
+      link.ariaCurrent = pattern.test(link.pathname) && route ? "page" : null;
     }
     const root = document.createElement("div");
     root.className = "stack";
     main.replaceChildren(root);
     const controller = new AbortController();
     current = { view, controller, stay: view(root, controller.signal, parts) };
+    restoreScroll(root, controller.signal);
   };
 
+  history.scrollRestoration = "manual";
+  addEventListener("scroll", debounce(saveScroll, SAVE_SCROLL_MS));
   addEventListener("popstate", show);
   document.addEventListener("click", (event) => {
     const href = event.target.closest("a")?.getAttribute("href");
@@ -44,6 +73,7 @@ export function startRouter(main, routes) {
 }
 
 export function navigate(address) {
+  saveScroll();
   history.pushState(null, "", address);
   show();
 }
@@ -57,6 +87,11 @@ export function addressWith(changes) {
   return url(location.pathname, { ...kept, ...changes });
 }
 
-export const setParams = (changes) => history.replaceState(null, "", addressWith(changes));
+export function setParams(changes) {
+  history.replaceState(history.state, "", addressWith(changes));
+  dispatchEvent(new Event("paramschange"));
+}
+
 export const setTitle = (title) => (document.title = `${title} · Trainshed`);
 export const jobAddress = (id) => `/jobs/${encodeURIComponent(id)}`;
+export const sweepAddress = (id) => `/sweeps/${encodeURIComponent(id)}`;

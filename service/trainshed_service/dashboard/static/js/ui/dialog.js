@@ -2,7 +2,7 @@
 
 import { h } from "../core/dom.js";
 
-/** Resolves once it closes. It stays open and shows the error where `action` fails. */
+/** Resolves once it closes. It stays open and shows the error where its `action`, if any, fails. */
 export function dialog({ title, body, confirm, dismiss = "Close", danger = false, action }) {
   const problem = h("p.problem", { role: "alert" });
   const submit = h(danger ? "button.primary.danger" : "button.primary", confirm);
@@ -24,7 +24,7 @@ export function dialog({ title, body, confirm, dismiss = "Close", danger = false
     h("h2", title),
     body,
     problem,
-    h("div.row.end", close, submit),
+    h("div.row.end", close, action && submit),
   );
   const element = h("dialog", { "aria-label": title }, form);
   document.body.append(element);

@@ -15,6 +15,7 @@ export const codeLines = (text, problems = []) =>
   });
 
 export function createEditor(text, onEdit) {
+  let isCursorSet = false;
   const copy = h("div", { "aria-hidden": "true" });
   const area = h("textarea", {
     "aria-label": "Config",
@@ -22,11 +23,14 @@ export function createEditor(text, onEdit) {
     autocapitalize: "off",
     autocomplete: "off",
     value: text,
+    onclick: () => (isCursorSet = true),
     oninput() {
+      isCursorSet = true;
       showProblems([]);
       onEdit();
     },
     onkeydown(event) {
+      isCursorSet = true;
       if (event.key !== "Enter" || event.ctrlKey || event.metaKey || event.isComposing) return;
       event.preventDefault();
       const line = area.value.slice(0, area.selectionStart).split("\n").at(-1);
@@ -47,6 +51,11 @@ export function createEditor(text, onEdit) {
     document.execCommand("insertText", false, newText);
   }
 
+  function put({ start, end }, newText) {
+    insert(newText, start, end);
+    isCursorSet = false;
+  }
+
   function goTo(line) {
     const end = area.value.split("\n").slice(0, line).join("\n").length;
     select(end, end);
@@ -57,8 +66,10 @@ export function createEditor(text, onEdit) {
   return {
     element: h("div.card.code.editor", copy, area),
     text: () => area.value,
-    replace: (newText) => insert(newText, 0, area.value.length),
-    insert,
+    replace: (newText) => put({ start: 0, end: area.value.length }, newText),
+    /** Where the user has put the cursor since the last `put`, if anywhere. */
+    cursor: () => (isCursorSet ? area.selectionEnd : null),
+    put,
     goTo,
     showProblems,
   };

@@ -7,7 +7,8 @@ import { isActive } from "../core/poll.js";
 import { jobAddress } from "../core/router.js";
 
 export const badge = (state) => h("span.badge", { "data-state": state }, state);
-export const swatch = (color) => h("span.swatch", { style: { "--color": color } });
+export const swatch = (color, dash = "solid") =>
+  h("span.swatch", { "data-dash": dash, style: { "--color": color } });
 export const jobLink = (job) => h("a.name", { href: jobAddress(job.id) }, format.jobName(job));
 export const when = (time) =>
   h("time", { datetime: time, title: format.dateTime(time) }, format.ago(time));
@@ -49,35 +50,52 @@ export function progress(job) {
 export const seriesTitle = (operation, name) =>
   operation === "training" ? name : `${format.OPERATIONS[operation]} ${name}`;
 
-/**
- * The series that sum these jobs up, at most `limit`: the training loss, then what validation and
- * evaluation measured, those that most jobs have first.
- */
-export function headlines(jobs, limit) {
-  const found = new Map();
-  for (const operation of Object.keys(format.OPERATIONS)) {
-    for (const name of jobs.flatMap((job) => Object.keys(job.latest[operation] ?? {}))) {
-      if (operation === "training" && name !== "loss") continue;
-      const title = seriesTitle(operation, name);
-      const weight = (found.get(title)?.weight ?? 0) + 1;
-      const valueOf = (job) =>
-        Object.hasOwn(job.latest[operation] ?? {}, name) ? job.latest[operation][name] : null;
-      found.set(title, { title, weight, valueOf, isLoss: name === "loss" });
-    }
-  }
-  return [...found.values()]
-    .sort((a, b) => b.weight - a.weight || b.isLoss - a.isLoss)
-    .slice(0, limit);
-}
+/** A series' value, or null. Its name may be anything, `__proto__` too. */
+export const valueIn = (values, name) =>
+  values && Object.hasOwn(values, name) ? values[name] : null;
 
-export function valueCell(value) {
+export function valueCell(value, isBest = false) {
   const kind = typeof value === "string" ? ".bad" : value == null ? ".muted" : "";
-  return h(`span${kind}`, format.value(value));
+  const text = format.value(value);
+  return isBest
+    ? h("span.best", { title: "The best" }, h("span.unseen", "best: "), text)
+    : h(`span${kind}`, text);
 }
 
-export const headlineColumns = (jobs, limit) =>
-  headlines(jobs, limit).map(({ title, valueOf }, index) => ({
-    title,
-    kind: index ? ".number.wide" : ".number",
-    cell: (job) => valueCell(valueOf(job)),
-  }));
+/** The metrics of these jobs' results: those that most have first, and the loss after others. */
+export function resultMetrics(jobs) {
+  const names = jobs.flatMap((job) => Object.keys(job.result?.metrics ?? {}));
+  return [...Map.groupBy(names, (name) => name)]
+    .sort(([a, as], [b, bs]) => bs.length - as.length || (a === "loss") - (b === "loss"))
+    .map(([name]) => name);
+}
+
+/** Whether the job's model is its best checkpoint rather than its latest. */
+export const keepsBest = ({ config }) =>
+  Boolean(config.checkpoints.best) ||
+  config.listeners.some(({ type }) => type === "early_stopping");
+
+/** A name with its labels, over its id and `note`. */
+export const nameCell = (link, { name, id }, chips, note) => [
+  h("div.row.tight", link, chips),
+  h("div.sub", name && h("span.mono", id), note),
+];
+
+/** Why a job, sweep or trial waits or has failed. Nothing in other states. */
+export function reasonNote({ state, reason, error }) {
+  const text = error?.message ?? reason;
+  const kind = { queued: "span", failed: "span.bad" }[state];
+  return kind && h(kind, { title: text }, text);
+}
+
+/** The top of a job's or a sweep's page. */
+export const heading = (subject, chips, facts, actions) =>
+  h(
+    "div.row.apart.heading",
+    h(
+      "div.stack.tight",
+      h("div.row", h("h1", format.jobName(subject)), badge(subject.state), chips),
+      h("div.facts", facts),
+    ),
+    h("div.row.tight.actions.needs-write", actions),
+  );

@@ -33,3 +33,21 @@ export function actionButton(label, action, kind = "") {
   };
   return h(`button${kind}`, { type: "button", key: label, onclick }, label);
 }
+
+/**
+ * The first click of a double click may put another control under the pointer: Pause in place of
+ * Resume, or a dialog's button. That one must not get the second click.
+ */
+export function ignoreStrayClicks() {
+  let first = null;
+  const onclick = (event) => {
+    const control = event.target.closest("a, button");
+    const name = control && (control.ariaLabel ?? control.textContent);
+    if (event.detail < 2) first = name;
+    else if (control && name !== first) {
+      event.preventDefault();
+      event.stopPropagation();
+    }
+  };
+  addEventListener("click", onclick, { capture: true });
+}

@@ -3,6 +3,7 @@
 import { revalidating, url } from "../core/api.js";
 import { h, render } from "../core/dom.js";
 import * as format from "../core/format.js";
+import { sum } from "../core/numbers.js";
 import { poll } from "../core/poll.js";
 import { jobAddress, setTitle } from "../core/router.js";
 import { badge, meter, stat } from "../ui/job-parts.js";
@@ -10,7 +11,7 @@ import { empty, showError } from "../ui/notices.js";
 
 const PACE_MS = 2000;
 
-const sum = (nodes, key) => nodes.reduce((total, node) => total + node[key], 0);
+const total = (nodes, key) => sum(nodes.map((node) => node[key]));
 const freeOf = (free, all) => `${format.count(free)} of ${format.count(all)} free`;
 
 const usage = (label, free, all) =>
@@ -78,10 +79,10 @@ function overview({ ready, reason, may_grow: mayGrow, nodes, devices }, names) {
     h(
       "dl.card.stats",
       stat("nodes", format.count(nodes.length)),
-      stat("cores", freeOf(sum(nodes, "free_cpus"), sum(nodes, "cpus"))),
+      stat("cores", freeOf(total(nodes, "free_cpus"), total(nodes, "cpus"))),
       stat(
         "GPUs",
-        sum(nodes, "gpus") ? freeOf(sum(nodes, "free_gpus"), sum(nodes, "gpus")) : "none",
+        total(nodes, "gpus") ? freeOf(total(nodes, "free_gpus"), total(nodes, "gpus")) : "none",
       ),
       stat("devices", `${format.count(busy.length)} of ${format.count(devices.length)} busy`),
     ),

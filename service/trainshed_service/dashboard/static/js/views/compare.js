@@ -1,54 +1,53 @@
-// Several jobs' curves, and how their configs differ.
+// Several jobs' results and curves, and how their configs differ.
 
-import { createBoard } from "../charts/board.js";
-import { inReadingOrder, isNoisy } from "../charts/series.js";
-import { colorOf, PALETTE_SIZE } from "../charts/traces.js";
-import { jobPath, revalidating } from "../core/api.js";
+import { styleOf } from "../charts/traces.js";
+import { revalidating, url } from "../core/api.js";
 import { h, render } from "../core/dom.js";
 import * as format from "../core/format.js";
-import { paceOf, poll } from "../core/poll.js";
-import { addressWith, navigate, params, setTitle } from "../core/router.js";
-import { badge, headlineColumns, jobLink, progress, seriesTitle, swatch } from "../ui/job-parts.js";
+import { isActive, paceOf, poll } from "../core/poll.js";
+import { addressWith, navigate, params, setParams, setTitle } from "../core/router.js";
+import { jobLink, swatch } from "../ui/job-parts.js";
 import { empty, showError } from "../ui/notices.js";
 import { table } from "../ui/table.js";
-import { inline, tidy } from "../yaml/write.js";
+import { compareSettings, settingsOf } from "../yaml/settings.js";
+import { createColumnChoice } from "./job-columns.js";
+import { createOverlay } from "./overlay.js";
 import { MAX_COMPARED, selection } from "./selection.js";
 
-const NO_MARKS = [];
 /** A longer list starts folded, so that the curves stay in sight. */
 const MAX_OPEN_DIFFERENCES = 5;
-const FINAL = ["succeeded", "cancelled"];
-/** With more jobs than this, the view polls that much less often. */
+/** With more running jobs than this, the view polls that much less often. */
 const JOBS_AT_FULL_PACE = 4;
+const SLOWEST_PACE_MS = 5000;
+/** As much of a name as a legend shows. */
+const NAME_LENGTH = 28;
 
-/** Each setting by its dotted path. A list of plain values, such as layer sizes, is one setting. */
-function flatten(value, path = "") {
-  const isTree = (item) => item !== null && typeof item === "object";
-  if (!isTree(value) || (Array.isArray(value) && !value.some(isTree)))
-    return [[path, inline(value)]];
-  return Object.entries(value).flatMap(([key, item]) =>
-    flatten(item, path ? `${path}.${key}` : key),
-  );
+/** Each job's colour, and its id as a `tag` where its name alone would not tell it apart. */
+function looksOf(jobs, ids) {
+  const short = (job) => format.cut(format.jobName(job), NAME_LENGTH);
+  const look = (job) => {
+    const isAlike = jobs.some((other) => other !== job && short(other) === short(job));
+    const label = isAlike ? `${short(job)} ${job.id}` : format.jobName(job);
+    return [job.id, { label, tag: isAlike && job.id, ...styleOf(ids.indexOf(job.id)) }];
+  };
+  return new Map(jobs.map(look));
 }
 
-const jobTitle = ({ job, color }) => h("span.row.tight.nowrap", swatch(color), jobLink(job));
+const jobTitle = (job, { color, dash, tag }) => [
+  h("span.row.tight.nowrap", swatch(color, dash), jobLink(job)),
+  tag && h("div.sub", h("span.mono", tag)),
+];
 
-function differences(entries) {
-  const configs = entries.map(({ job }) => new Map(flatten(tidy({ ...job.config, name: null }))));
-  const paths = [...new Set(configs.flatMap((config) => [...config.keys()]))].sort();
-  const differing = paths.filter(
-    (path) => new Set(configs.map((config) => config.get(path))).size > 1,
-  );
-  if (!differing.length) return h("p.muted", "Apart from their names, the configs are the same.");
-  const column = (entry, index) => ({
-    title: jobTitle(entry),
+function differences(jobs, looks) {
+  const { differing } = compareSettings(jobs.map((job) => job.config));
+  if (!differing.length)
+    return h("p.muted", "Apart from their names and labels, the configs are the same.");
+  const column = (job) => ({
+    title: jobTitle(job, looks.get(job.id)),
     kind: ".setting",
-    cell: (path) => configs[index].get(path) ?? h("span.muted", format.NONE),
+    cell: (path) => settingsOf(job.config).get(path) ?? h("span.muted", format.NONE),
   });
-  const columns = [
-    { title: "Setting", kind: ".mono", cell: (path) => path },
-    ...entries.map(column),
-  ];
+  const columns = [{ title: "Setting", kind: ".mono", cell: (path) => path }, ...jobs.map(column)];
   return h(
     "details.differences",
     { open: differing.length <= MAX_OPEN_DIFFERENCES },
@@ -57,111 +56,83 @@ function differences(entries) {
   );
 }
 
-function summary(entries, remove) {
-  const ofJob = (column) => ({ ...column, cell: ({ job }) => column.cell(job) });
-  const removal = (job) =>
-    h(
-      "button.quiet",
-      {
-        type: "button",
-        "aria-label": `Remove ${format.jobName(job)}`,
-        onclick: () => remove(job.id),
-      },
-      "✕",
-    );
-  const columns = [
-    { title: "State", kind: ".wide", cell: (job) => badge(job.state) },
-    { title: "Progress", kind: ".wide", cell: progress },
-    ...headlineColumns(
-      entries.map(({ job }) => job),
-      5,
-    ),
-    { title: "Time", kind: ".number.wide", cell: format.elapsed },
-    { title: h("span.unseen", "Remove"), kind: ".pick", cell: removal },
-  ];
-  return table(
-    "Compared jobs",
-    [{ title: "Job", kind: ".main", cell: jobTitle }, ...columns.map(ofJob)],
-    entries,
-    ({ job }) => job.id,
-  );
-}
-
-function plan(entries) {
-  const all = entries.flatMap(({ job, series, color, dashed }) => {
-    const shared = entries.some((other) => other.job !== job && other.job.name === job.name);
-    const label = shared ? `${job.name} ${job.id}` : format.jobName(job);
-    return series.map(({ name, operation }) => ({
-      job: job.id,
-      name,
-      operation,
-      label,
-      color,
-      dashed,
-      band: true,
-      noisy: isNoisy({ name, operation }),
-    }));
-  });
-  const charts = Map.groupBy(inReadingOrder(all), ({ operation, name }) =>
-    seriesTitle(operation, name),
-  );
-  return [...charts].map(([title, curves]) => ({ title, curves, large: title === "loss" }));
-}
-
-/** Polls a job and its series, until it cannot run again. A deleted job gives null. */
-function follower(id, index, signal) {
-  const [getJob, getSeries] = [revalidating(signal), revalidating(signal)];
-  let entry;
-  return async () => {
-    if (entry === null || (entry && FINAL.includes(entry.job.state))) return entry;
-    try {
-      const job = await getJob(jobPath(id));
-      const { series } = await getSeries(jobPath(id, "/series"));
-      entry = { job, series, color: colorOf(index), dashed: index >= PALETTE_SIZE };
-    } catch (error) {
-      if (error.status !== 404) throw error;
-      entry = null;
-    }
-    return entry;
-  };
-}
-
 export function compareView(root, signal) {
   const ids = [...new Set(params().getAll("job"))].slice(0, MAX_COMPARED);
-  const followers = ids.map((id, index) => follower(id, index, signal));
-  const [top, changes] = [h("div.stack"), h("section.stack")];
-  const board = createBoard(signal);
-  let entries = [];
+  const getPage = revalidating(signal);
+  const [top, changes] = [h("div.stack.compared"), h("section.stack")];
+  const choice = createColumnChoice(draw);
+  const overlay = createOverlay(signal, () => refresh());
+  let [page, jobs, looks] = [null, [], null];
 
-  const remove = (id) => navigate(addressWith({ job: ids.filter((other) => other !== id) }));
-  const whenEmpty = () => empty("No values yet", h("p", "Curves appear once these jobs train."));
+  const without = (job) => addressWith({ job: ids.filter((id) => id !== job.id) });
+  const removal = (job) => {
+    const props = { "aria-label": `Remove ${looks.get(job.id).label}` };
+    return h(
+      "button.quiet",
+      { ...props, type: "button", onclick: () => navigate(without(job)) },
+      "✕",
+    );
+  };
 
-  async function load() {
-    const answers = await Promise.all(followers.map((follow) => follow()));
-    entries = answers.filter(Boolean);
-    selection.set(entries.map(({ job }) => job.id));
-    const missing = ids.filter((_, index) => !answers[index]);
+  function onSort(sort) {
+    setParams({ sort });
+    refresh();
+  }
+
+  function draw() {
+    const missing = ids.filter((id) => !looks.has(id));
+    const columns = [
+      {
+        title: "Job",
+        kind: ".main",
+        sort: "name",
+        cell: (job) => jobTitle(job, looks.get(job.id)),
+      },
+      ...choice.columns(page),
+      { title: h("span.unseen", "Remove"), kind: ".pick", cell: removal },
+    ];
+    const sorting = { current: params().get("sort"), onSort };
     render(
       top,
       missing.length > 0 &&
         h("p.problem", `There is no job ${missing.join(", ")}. It may have been deleted.`),
-      entries.length
-        ? summary(entries, remove)
+      jobs.length
+        ? table("Compared jobs", columns, jobs, (job) => job.id, sorting)
         : empty("Nothing to compare", h("p", "Tick some jobs in the list, then choose Compare.")),
     );
-    render(changes, entries.length > 1 && differences(entries));
-    if (entries.length)
-      board.show({ plan: () => plan(entries), marks: NO_MARKS, hasRanks: false, whenEmpty });
+    render(changes, jobs.length > 1 && differences(jobs, looks));
+  }
+
+  async function load() {
+    const sort = params().get("sort");
+    const fresh = ids.length ? await getPage(url("/v1/jobs", { id: ids, sort })) : { jobs: [] };
+    if (fresh === page && !jobs.some(isActive)) return;
+    page = fresh;
+    const asListed = page.jobs.toSorted((a, b) => ids.indexOf(a.id) - ids.indexOf(b.id));
+    [jobs, looks] = [sort ? page.jobs : asListed, looksOf(page.jobs, ids)];
+    selection.set(asListed.map((job) => job.id));
+    draw();
+    const version = (job) => !isActive(job) && `${job.state} ${job.attempt}`;
+    overlay.element.hidden = !jobs.length;
+    overlay.show(
+      asListed.map((job) => ({ job: job.id, version: version(job), ...looks.get(job.id) })),
+    );
   }
 
   const pace = () =>
-    paceOf(entries.map(({ job }) => job)) * Math.max(1, ids.length / JOBS_AT_FULL_PACE);
-  poll(signal, load, pace, (error) => showError(top, error));
+    Math.min(paceOf(jobs), SLOWEST_PACE_MS) *
+    Math.max(1, jobs.filter(isActive).length / JOBS_AT_FULL_PACE);
+  const refresh = poll(signal, load, pace, (error) => showError(top, error));
   setTitle("Compare");
   root.append(
-    h("div.row.apart", h("h1", "Compare"), h("a.button", { href: "/" }, "Add jobs")),
+    h(
+      "div.row.tight",
+      h("h1.cut", "Compare"),
+      choice.button,
+      h("a.button", { href: "/" }, "Add jobs"),
+    ),
     top,
     changes,
-    board.element,
+    overlay.element,
   );
 }

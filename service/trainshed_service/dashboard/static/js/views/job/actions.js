@@ -2,12 +2,18 @@
 
 import { download, get, jobPath, send, url } from "../../core/api.js";
 import { h } from "../../core/dom.js";
-import { jobName } from "../../core/format.js";
 import { hasEnded } from "../../core/poll.js";
-import { navigate } from "../../core/router.js";
 import { dialog, field } from "../../ui/dialog.js";
-import { actionButton } from "../../ui/notices.js";
-import { selection } from "../selection.js";
+import { steering } from "../steering.js";
+import { evaluate, predict } from "./apply.js";
+
+const WORDS = {
+  noun: "job",
+  list: "/",
+  cancelling:
+    "It stops for good, and keeps its curves and checkpoints. To go on later, pause it instead.",
+  deleting: "Its curves, logs, checkpoints and model are removed. This cannot be undone.",
+};
 
 const labelText = (job) =>
   Object.entries(job.labels)
@@ -55,6 +61,7 @@ function edit(job) {
       canRun &&
         field("Priority", priority, "A higher one runs first, and takes devices from lower ones."),
       canRun &&
+        !job.config.script &&
         field(
           "Learning rate scale",
           scale,
@@ -66,33 +73,6 @@ function edit(job) {
   });
 }
 
-const cancel = (job) =>
-  dialog({
-    title: `Cancel ${jobName(job)}?`,
-    body: h(
-      "p",
-      "It stops for good, and keeps its curves and checkpoints. To go on later, pause it instead.",
-    ),
-    confirm: "Cancel the job",
-    dismiss: "Keep it",
-    danger: true,
-    action: () => send("POST", jobPath(job.id, "/cancel")),
-  });
-
-const remove = (job) =>
-  dialog({
-    title: `Delete ${jobName(job)}?`,
-    body: h("p", "Its curves, logs, checkpoints and model are removed. This cannot be undone."),
-    confirm: "Delete the job",
-    dismiss: "Keep it",
-    danger: true,
-    async action() {
-      await send("DELETE", jobPath(job.id));
-      selection.set(selection.get().filter((id) => id !== job.id));
-      navigate("/");
-    },
-  });
-
 async function downloadModel(job) {
   const { checkpoints } = await get(jobPath(job.id, "/checkpoints"));
   if (!checkpoints.length)
@@ -100,36 +80,29 @@ async function downloadModel(job) {
   await download(jobPath(job.id, "/model"));
 }
 
+async function downloadPredictions(job) {
+  const { artifacts } = await get(jobPath(job.id, "/artifacts"));
+  const file = artifacts.find(({ name }) => /^predictions\.\w+$/.test(name));
+  if (!file) throw new Error("The job has no file of predictions. Look under Files.");
+  await download(jobPath(job.id, `/artifacts/${file.name}`));
+}
+
+const editorLink = (label, title, query) =>
+  h("a.button", { key: label, href: url("/submit", query), title }, label);
+
 export function actions(job, refresh) {
-  const button = (label, action, kind) =>
-    actionButton(label, () => action(job).finally(refresh), kind);
-  const post = (verb) => () => send("POST", jobPath(job.id, `/${verb}`));
-  const hasTrained = job.at !== null && job.config.operation === "training";
+  const { button, pauseOrResume, cancelOrDelete } = steering(job, jobPath, WORDS, refresh);
+  const { operation, script, data } = job.config;
+  const hasTrained = operation === "training" && (job.at !== null || job.state === "succeeded");
+  const hasPredicted = operation === "inference" && job.state === "succeeded";
   return [
-    ["paused", "failed"].includes(job.state)
-      ? button("Resume", post("resume"), ".primary")
-      : !hasEnded(job) && button("Pause", post("pause")),
-    hasTrained && button("Download model", downloadModel),
-    hasTrained &&
-      h(
-        "a.button",
-        {
-          key: "fork",
-          href: url("/submit", { fork: job.id }),
-          title: "Go on from a checkpoint as a new job",
-        },
-        "Fork",
-      ),
-    h(
-      "a.button",
-      {
-        key: "copy",
-        href: url("/submit", { copy: job.id }),
-        title: "Start a new job from this config",
-      },
-      "Copy",
-    ),
+    pauseOrResume,
+    hasPredicted && button("Download predictions", downloadPredictions, ".primary"),
+    hasTrained && data && [button("Predict", predict), button("Evaluate", evaluate)],
+    hasTrained && !script && button("Download model", downloadModel),
+    hasTrained && editorLink("Fork", "Go on from a checkpoint as a new job", { fork: job.id }),
+    editorLink("Copy", "Start a new job from this config", { copy: job.id }),
     button("Edit", edit),
-    hasEnded(job) ? button("Delete", remove, ".danger") : button("Cancel", cancel, ".danger"),
+    cancelOrDelete,
   ];
 }

@@ -1,14 +1,23 @@
 // What can be downloaded from a job.
 
-import { download, jobPath, revalidating, url } from "../../core/api.js";
+import { download, get, jobPath, revalidating, url } from "../../core/api.js";
 import { h, render } from "../../core/dom.js";
 import * as format from "../../core/format.js";
-import { valueCell, when } from "../../ui/job-parts.js";
+import { dialog } from "../../ui/dialog.js";
+import { valueCell, valueIn, when } from "../../ui/job-parts.js";
 import { actionButton } from "../../ui/notices.js";
 import { table } from "../../ui/table.js";
 
 const MAX_ROWS = 500;
 const MAX_METRICS = 4;
+const HELP = {
+  checkpoints: "A training job takes them as it goes, and one at its end.",
+  artifacts: "Predictions appear here, and the files that listeners write to run.artifact_dir.",
+};
+const SCRIPT_HELP = {
+  checkpoints: "A script takes them with trainshed.checkpoint.",
+  artifacts: "The files that the script creates in its folder appear here.",
+};
 
 const downloadButton = (label, path) => actionButton(label, () => download(path));
 const section = (title, ...body) => h("section.stack.tight", h("h2", title), body);
@@ -21,14 +30,24 @@ const cutNote = (all, command) =>
     " lists them all.",
   );
 
-function checkpointTable(id, checkpoints) {
+/** A script's checkpoint holds whatever files it saved. */
+async function showSaved(id, iteration) {
+  const path = jobPath(id, `/checkpoints/${iteration}/files`);
+  const { files } = await get(path);
+  const title = `Checkpoint ${format.count(iteration)}`;
+  await dialog({ title, body: fileTable(title, path, files) });
+}
+
+function checkpointTable({ id, config }, checkpoints) {
   const metrics = [
     ...new Set(checkpoints.flatMap((checkpoint) => Object.keys(checkpoint.metrics))),
   ];
   const actions = ({ iteration }) =>
     h(
       "div.row.tight.end.nowrap",
-      downloadButton("Download", url(jobPath(id, "/model"), { checkpoint: iteration })),
+      config.script
+        ? actionButton("Files", () => showSaved(id, iteration))
+        : downloadButton("Download", url(jobPath(id, "/model"), { checkpoint: iteration })),
       h(
         "a.button.needs-write",
         { key: "fork", href: url("/submit", { fork: id, checkpoint: iteration }) },
@@ -49,7 +68,7 @@ function checkpointTable(id, checkpoints) {
     ...metrics.slice(0, MAX_METRICS).map((name) => ({
       title: name,
       kind: ".number.wide",
-      cell: (row) => valueCell(row.metrics[name]),
+      cell: (row) => valueCell(valueIn(row.metrics, name)),
     })),
     { title: "Size", kind: ".number.wide", cell: ({ size }) => format.bytes(size) },
     { title: "Taken", kind: ".number.wide", cell: ({ time }) => when(time) },
@@ -63,9 +82,8 @@ function checkpointTable(id, checkpoints) {
   );
 }
 
-function artifactTable(id, artifacts) {
-  const pathOf = (name) =>
-    jobPath(id, `/artifacts/${name.split("/").map(encodeURIComponent).join("/")}`);
+function fileTable(label, folder, files) {
+  const pathOf = (name) => `${folder}/${name.split("/").map(encodeURIComponent).join("/")}`;
   const columns = [
     { title: "Name", kind: ".main.mono", cell: ({ name }) => name },
     { title: "Size", kind: ".number", cell: ({ size }) => format.bytes(size) },
@@ -75,7 +93,7 @@ function artifactTable(id, artifacts) {
       cell: ({ name }) => downloadButton("Download", pathOf(name)),
     },
   ];
-  return table("Artifacts", columns, artifacts.slice(0, MAX_ROWS), ({ name }) => name);
+  return table(label, columns, files.slice(0, MAX_ROWS), ({ name }) => name);
 }
 
 export function filesTab(root, signal, id) {
@@ -83,7 +101,8 @@ export function filesTab(root, signal, id) {
   const exportOf = (label, format) =>
     downloadButton(label, url(jobPath(id, "/events/export"), { format }));
 
-  return async () => {
+  return async (job) => {
+    const help = job.config.script ? SCRIPT_HELP : HELP;
     const [{ checkpoints }, { artifacts }] = await Promise.all([
       getCheckpoints(jobPath(id, "/checkpoints")),
       getArtifacts(jobPath(id, "/artifacts")),
@@ -93,23 +112,15 @@ export function filesTab(root, signal, id) {
       section(
         "Checkpoints",
         checkpoints.length
-          ? checkpointTable(id, checkpoints)
-          : h(
-              "p.muted",
-              "None. A training job takes one at each epoch's end, unless its config says otherwise.",
-            ),
+          ? checkpointTable(job, checkpoints)
+          : h("p.muted", `None. ${help.checkpoints}`),
         cutNote(checkpoints, `GET ${jobPath(id, "/checkpoints")}`),
       ),
       section(
         "Artifacts",
         artifacts.length
-          ? artifactTable(id, artifacts)
-          : h(
-              "p.muted",
-              "None. Predictions appear here, and the files that listeners write to ",
-              h("code", "run.artifact_dir"),
-              ".",
-            ),
+          ? fileTable("Artifacts", jobPath(id, "/artifacts"), artifacts)
+          : h("p.muted", `None. ${help.artifacts}`),
         cutNote(artifacts, `GET ${jobPath(id, "/artifacts")}`),
       ),
       section(

@@ -3,9 +3,22 @@
 import { h } from "../../core/dom.js";
 import * as format from "../../core/format.js";
 import { isActive } from "../../core/poll.js";
-import { jobAddress } from "../../core/router.js";
-import { badge, headlines, labels, progress, stat, valueCell, when } from "../../ui/job-parts.js";
+import { jobAddress, sweepAddress } from "../../core/router.js";
+import {
+  heading,
+  keepsBest,
+  labels,
+  progress,
+  resultMetrics,
+  seriesTitle,
+  stat,
+  valueCell,
+  valueIn,
+  when,
+} from "../../ui/job-parts.js";
 import { actions } from "./actions.js";
+
+const MAX_METRICS = 4;
 
 function failure({ id, error }) {
   const where = [
@@ -26,26 +39,46 @@ function failure({ id, error }) {
   );
 }
 
-/** How many are done or under way. `At` counts from 0, and people count from 1. */
+/** Epochs and iterations count from 0 here, as in the API and the logs. */
 const outOf = (index, total) => [
-  format.count(index + 1),
-  total && [" ", h("span.of", `/ ${format.count(total)}`)],
+  format.count(index),
+  total > 0 && [" ", h("span.of", `of 0–${format.count(total - 1)}`)],
 ];
 
+/** The scores of the job's model. Until it has any, those of the newest validation. */
+function scores(job) {
+  const operation = job.config.operation === "training" ? "training_validation" : "evaluation";
+  if (!job.result) {
+    const newest = Object.entries(job.latest[operation] ?? {}).slice(0, MAX_METRICS);
+    return newest.map(([name, value]) =>
+      stat(`latest ${seriesTitle(operation, name)}`, valueCell(value)),
+    );
+  }
+  const { iteration, metrics } = job.result;
+  const score = (name) => stat(seriesTitle(operation, name), valueCell(metrics[name]));
+  const model = [h("span.of", "iteration"), " ", format.count(iteration)];
+  return [
+    resultMetrics([job]).slice(0, MAX_METRICS).map(score),
+    stat(keepsBest(job) ? "best model" : "model", model),
+  ];
+}
+
 function stats(job) {
-  const trains = job.at && job.config.operation === "training";
-  const speed = job.latest.training?.samples_per_second;
+  const { at, config } = job;
+  const trains = at && config.operation === "training";
+  const [loss, speed] = ["loss", "samples_per_second"].map((name) =>
+    valueIn(job.latest.training, name),
+  );
   return h(
     "dl.card.stats",
     job.progress !== null && h("div.stat.grow", h("dt", "progress"), h("dd", progress(job))),
-    headlines([job], 4).map(({ title, valueOf }) => stat(title, valueCell(valueOf(job)))),
-    trains && [
-      stat("iterations", outOf(job.at.iteration, job.total_iterations)),
-      stat("epochs", outOf(job.at.epoch, job.config.epochs)),
-    ],
-    isActive(job) && speed !== undefined && stat("samples / s", format.value(speed)),
-    stat("time", format.elapsed(job)),
-    stat("devices", format.count(job.devices || job.config.devices.count)),
+    scores(job),
+    loss !== null && stat("training loss", valueCell(loss)),
+    trains && stat("iteration", outOf(at.iteration, job.total_iterations)),
+    trains && (config.data || at.epoch > 0) && stat("epoch", outOf(at.epoch, config.epochs)),
+    isActive(job) && speed !== null && config.data && stat("samples / s", format.value(speed)),
+    stat("time", format.runTime(job)),
+    stat("devices", format.count(job.devices || config.devices.count)),
   );
 }
 
@@ -54,6 +87,7 @@ function facts(job) {
   return [
     h("span.mono", job.id),
     h("span", "submitted ", when(job.created_at)),
+    job.sweep && h("span", "a trial of ", h("a", { href: sweepAddress(job.sweep) }, job.sweep)),
     origin && h("span", "from ", h("a", { href: jobAddress(origin) }, origin)),
     job.restarts > 0 &&
       h("span", `${job.restarts} of ${format.plural(job.config.max_restarts, "restart")} spent`),
@@ -64,15 +98,7 @@ function facts(job) {
 }
 
 export const header = (job, refresh) => [
-  h(
-    "div.row.apart.heading",
-    h(
-      "div.stack.tight",
-      h("div.row", h("h1", format.jobName(job)), badge(job.state), labels(job)),
-      h("div.facts", facts(job)),
-    ),
-    h("div.row.tight.actions.needs-write", actions(job, refresh)),
-  ),
+  heading(job, labels(job), facts(job), actions(job, refresh)),
   job.error && failure(job),
   stats(job),
 ];

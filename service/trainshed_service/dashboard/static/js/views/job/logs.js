@@ -7,6 +7,7 @@ import * as format from "../../core/format.js";
 import { childOf, isActive, poll } from "../../core/poll.js";
 import { params, setParams } from "../../core/router.js";
 import { actionButton, showError } from "../../ui/notices.js";
+import { followTimeline } from "./timeline.js";
 
 const MAX_LINES = 2000;
 const MAX_PAGE = 10_000;
@@ -31,16 +32,33 @@ const lineRow = (line) =>
     h("span.text", plain(line)),
   );
 
+/** Its result says whether a line, which follows those before, is the first of a later attempt. */
+function restartFinder() {
+  let last = null;
+  return ({ attempt }) => {
+    const isRestart = last !== null && attempt > last;
+    last = Math.max(last ?? 0, attempt);
+    return isRestart;
+  };
+}
+
+function restartText(attempt, timeline) {
+  const restore = timeline.find((entry) => entry.kind === "restore" && entry.attempt === attempt);
+  return `Restart: attempt ${attempt}${restore ? `, ${restore.reason}` : ""}`;
+}
+
 async function saveAll(id, rank, signal) {
-  const parts = [];
+  const [parts, isRestart] = [[], restartFinder()];
+  const timeline = await followTimeline(id, signal)();
+  const text = (line) =>
+    (isRestart(line) ? `--- ${restartText(line.attempt, timeline)}\n` : "") +
+    `${line.time} [rank ${line.rank}] ${plain(line)}\n`;
   for (let page = { more: true }; page.more;) {
     page = await get(
       url(jobPath(id, "/logs"), { rank, after: page.cursor, limit: MAX_PAGE }),
       signal,
     );
-    parts.push(
-      page.lines.map((line) => `${line.time} [rank ${line.rank}] ${plain(line)}\n`).join(""),
-    );
+    parts.push(page.lines.map(text).join(""));
   }
   saveText(parts, `${id}.log`);
 }
@@ -67,14 +85,20 @@ export function logsTab(root, signal, id) {
   let rank = /^\d+$/.test(params().get("rank")) ? params().get("rank") : "";
   let active = false;
   let stream = null;
+  let [isRestart, timeline] = [null, []];
+  const getTimeline = followTimeline(id, signal);
 
   function sift(rows) {
-    for (const row of rows)
+    for (const row of [...rows].filter((each) => each.matches(".entry")))
       row.hidden = !row.lastChild.textContent.toLowerCase().includes(find.value.toLowerCase());
   }
 
   function show({ lines, dropped }, replaces) {
-    const rows = lines.map(lineRow);
+    if (replaces) isRestart = restartFinder();
+    const rows = lines.flatMap((line) => [
+      ...(isRestart(line) ? [h("div.restart", restartText(line.attempt, timeline))] : []),
+      lineRow(line),
+    ]);
     sift(rows);
     if (replaces) output.replaceChildren();
     output.append(...rows);
@@ -99,6 +123,9 @@ export function logsTab(root, signal, id) {
       const next = after && (await ask({ after, wait: active ? WAIT_SECONDS : null }));
       // More is waiting than the page keeps, so skip to the end rather than trail behind.
       const page = !next || next.more ? await ask({ tail: MAX_LINES }) : next;
+      const attempt = page.lines.at(-1)?.attempt;
+      if (attempt > (timeline.at(-1)?.attempt ?? 0)) timeline = await getTimeline();
+      controller.signal.throwIfAborted();
       show(page, page !== next);
       after = page.cursor;
     };

@@ -2,7 +2,7 @@
 
 import { createBoard } from "../../charts/board.js";
 import { inReadingOrder, isNoisy } from "../../charts/series.js";
-import { colorOf } from "../../charts/traces.js";
+import { colorOf, styleOf } from "../../charts/traces.js";
 import { jobPath, revalidating } from "../../core/api.js";
 import * as format from "../../core/format.js";
 import { followTimeline } from "./timeline.js";
@@ -15,7 +15,7 @@ function marksOf(entries) {
   const marked = entries.filter(({ kind, at }) => kind in MARK_KINDS && (at || kind === "restore"));
   return marked.map(({ kind, at, attempt, reason }) => ({
     kind: MARK_KINDS[kind],
-    iteration: at?.iteration ?? 0,
+    x: at?.iteration ?? 0,
     text:
       kind === "restore"
         ? `attempt ${attempt}: ${reason}`
@@ -39,15 +39,14 @@ function curvesOf(job, series, eachRank) {
     ...common,
     rank,
     label: `${prefix}rank ${rank}`,
-    color: colorOf(rank + 2),
-    dashed: rank >= 8,
+    ...styleOf(rank + 2),
   });
   return [whole, ...series.ranks.slice(0, MAX_RANK_LINES).map(ofRank)];
 }
 
 /** `update(whenEmpty)` resolves to the series that `includes` chose. */
 export function seriesBoard(id, signal, includes, onSettings) {
-  const board = createBoard(signal, onSettings);
+  const board = createBoard(signal, { onSettings });
   const getSeries = revalidating(signal);
   const getTimeline = followTimeline(id, signal);
   let [entries, marks] = [null, []];

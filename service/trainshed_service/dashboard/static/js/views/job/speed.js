@@ -5,6 +5,7 @@ import { colorOf } from "../../charts/traces.js";
 import { get, jobPath, url } from "../../core/api.js";
 import { h, render } from "../../core/dom.js";
 import * as format from "../../core/format.js";
+import { median, sum } from "../../core/numbers.js";
 import { isActive, poll } from "../../core/poll.js";
 import { swatch } from "../../ui/job-parts.js";
 import { empty, showError } from "../../ui/notices.js";
@@ -31,14 +32,6 @@ const PACE_MS = 10_000;
 /** A rank is slow when the others wait for it for this share of an update. */
 const SLOW_SHARE = 0.1;
 
-const sum = (values) => values.reduce((total, value) => total + value, 0);
-
-function median(values) {
-  const sorted = values.toSorted((a, b) => a - b);
-  const middle = (sorted.length - 1) / 2;
-  return sorted.length ? (sorted[Math.floor(middle)] + sorted[Math.ceil(middle)]) / 2 : 0;
-}
-
 /** Medians, so that warming up and the odd checkpoint do not colour the picture. */
 async function typicalUpdate(id, rank, { start, end }, signal) {
   const ofPhase = async ({ name }) => {
@@ -56,18 +49,32 @@ async function typicalUpdate(id, rank, { start, end }, signal) {
     return median(mean.filter((value) => value !== null));
   };
   const seconds = await Promise.all(PHASES.map(ofPhase));
-  const [data, compute] = seconds;
-  return { rank, seconds, total: sum(seconds), work: data + compute };
+  const [data, , sync] = seconds;
+  return { rank, seconds, total: sum(seconds), data, sync };
 }
 
-/** All ranks take equally long, because they wait for each other. The slow one works longest. */
+/** Whatever holds a rank up, the others wait for it, so it is the one that waits least. */
 function slowRank(updates) {
-  const [slowest, ...others] = updates.toSorted((a, b) => b.work - a.work);
-  const lag = slowest.work - median(others.map(({ work }) => work));
-  return others.length && lag > SLOW_SHARE * slowest.total ? { rank: slowest.rank, lag } : null;
+  const [slowest, ...others] = updates.toSorted((a, b) => a.sync - b.sync);
+  const usual = (key) => median(others.map((update) => update[key]));
+  const lag = usual("sync") - slowest.sync;
+  if (!others.length || lag <= SLOW_SHARE * usual("total")) return null;
+  const cause =
+    slowest.data - usual("data") > lag / 2
+      ? "It waits for its data."
+      : "Its device is slower or shared, or a listener takes the time.";
+  return { rank: slowest.rank, lag, cause };
 }
 
-function findings(updates, slow) {
+/** Where all ranks mostly wait, the network is what is slow. */
+function networkAdvice(updates, { sync }) {
+  if (updates.length < 2 || !updates.every((update) => update.sync > update.total / 2)) return null;
+  return sync?.every_iterations > 1
+    ? "The network is slow for this model: raise sync.every_iterations."
+    : "The network is slow for this model: set sync.every_iterations to exchange less often.";
+}
+
+function findings(updates, slow, config) {
   const totals = PHASES.map((_, index) => sum(updates.map(({ seconds }) => seconds[index])));
   const most = Math.max(...totals);
   const { label, advice } = PHASES[totals.indexOf(most)];
@@ -78,13 +85,17 @@ function findings(updates, slow) {
     slow
       ? h(
           "b",
-          `Rank ${slow.rank} is slow: the others wait ${format.duration(slow.lag)} for it in each update.`,
+          `Rank ${slow.rank} is slow: the others wait ${format.duration(slow.lag)} for it in each update. `,
         )
-      : [updates.length > 1 && "No rank holds the others up. ", advice],
+      : [
+          updates.length > 1 && "No rank holds the others up. ",
+          networkAdvice(updates, config) ?? advice,
+        ],
+    slow?.cause,
   );
 }
 
-function breakdown(updates, rankCount) {
+function breakdown(updates, rankCount, config) {
   const slow = slowRank(updates);
   const longest = Math.max(...updates.map(({ total }) => total));
   const segment = (seconds, index) => {
@@ -111,25 +122,32 @@ function breakdown(updates, rankCount) {
         PHASES.map(({ label, color }) => h("span", swatch(color), label)),
       ),
     ),
-    findings(updates, slow),
+    findings(updates, slow, config),
     h("div.bars", updates.map(row)),
     rankCount > MAX_RANKS &&
       h("p.muted", `These are the first ${MAX_RANKS} of ${format.count(rankCount)} ranks.`),
   );
 }
 
+const noTimings = ({ config }) =>
+  config.script
+    ? empty("No timings", h("p", "A script runs its own loop, which Trainshed does not time."))
+    : empty(
+        "No timings yet",
+        h("p", "The ", h("code", "timing"), " listener logs them while the job trains."),
+      );
+
 export function speedTab(root, signal, id) {
   const summary = h("div");
   const board = seriesBoard(id, signal, isTiming, () => measure());
-  let ranks = [];
-  let active = false;
+  let [ranks, active, config] = [[], false, null];
 
   async function load() {
     const all = await Promise.all(
       ranks.slice(0, MAX_RANKS).map((rank) => typicalUpdate(id, rank, board.settings, signal)),
     );
     const updates = all.filter(({ total }) => total > 0);
-    render(summary, updates.length > 0 && breakdown(updates, ranks.length));
+    render(summary, updates.length > 0 && breakdown(updates, ranks.length, config));
   }
 
   // It takes three requests for each rank, so it keeps a slower pace than the charts.
@@ -139,20 +157,15 @@ export function speedTab(root, signal, id) {
     () => (active ? PACE_MS : Infinity),
     (error) => showError(summary, error),
   );
-  const whenEmpty = () =>
-    empty(
-      "No timings yet",
-      h("p", "The ", h("code", "timing"), " listener logs them while the job trains."),
-    );
   root.append(summary, board.element);
 
   return async (job) => {
-    const series = await board.update(whenEmpty);
+    const series = await board.update(() => noTimings(job));
     const timed =
       series.find(({ name, operation }) => name === "time/compute" && operation === "training")
         ?.ranks ?? [];
     const changed = timed.length !== ranks.length || active !== isActive(job);
-    [ranks, active] = [timed, isActive(job)];
+    [ranks, active, config] = [timed, isActive(job), job.config];
     if (changed) measure();
   };
 }
