@@ -106,6 +106,8 @@ def pruning(options: Options) -> None:
         "epochs": epochs,
         "checkpoints": {"best": {"metric": "accuracy"}},
     }
+    if options.quick:
+        config["data"] = _few_rows(options.folder)
     rows, unpruned = [], 0
     with BenchService(options.folder) as service:
         for prune in ("none", "asha"):
