@@ -66,6 +66,13 @@ def test_draws_keep_to_their_ranges_and_do_not_depend_on_restarts(api):
     assert {str(trial["model.hidden"]) for trial in trials} == {"[4]", "[8, 8]"}
 
 
+def test_tpes_first_trials_cover_each_range(api):
+    sweep = PlayedSweep(api, grid(parameters=RANGES, sampler="tpe", trials=4)).reconcile()
+    drawn = [trial["parameters"] for trial in sweep.trials()]
+    assert sorted(math.floor(math.log10(each[RATE])) for each in drawn) == [-4, -3, -2, -1]
+    assert sorted((each["batch_size"] - 8) // 16 for each in drawn) == [0, 1, 2, 3]
+
+
 def test_tpe_closes_in_on_good_values_while_it_forgets_old_trials(api, monkeypatch):
     monkeypatch.setattr(trial_store, "REMEMBERED_NEWEST", 24)
     monkeypatch.setattr(trial_store, "REMEMBERED_BEST", 3)

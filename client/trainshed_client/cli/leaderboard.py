@@ -17,12 +17,11 @@ from trainshed_client.cli.text import duration, number, plain
 from trainshed_client.client import Client
 from trainshed_client.embedded import EmbeddedService
 from trainshed_core.schemas.jobs import ENDED
-from trainshed_core.schemas.sweeps import Sweep, Trial, TrialState
+from trainshed_core.schemas.sweeps import ENDED_TRIALS, Sweep, Trial, TrialState
 from trainshed_core.schemas.users import SERVICE_USER
 
 SHOWN_TRIALS = 10
 _VALUE_WIDTH = 30
-_OVER = (TrialState.SUCCEEDED, TrialState.PRUNED, TrialState.FAILED, TrialState.CANCELLED)
 _BOARD_SECONDS = 0.5
 
 
@@ -147,7 +146,7 @@ class SweepDisplay:
 
 
 def _done(sweep: Sweep) -> int:
-    return sum(sweep.counts[state] for state in _OVER)
+    return sum(sweep.counts[state] for state in ENDED_TRIALS)
 
 
 def _counts(sweep: Sweep) -> str:

@@ -80,6 +80,14 @@ class Parameter(Section):
             return self.values[index]
         return self.number(self.range[0] + index * (self.step or 1))
 
+    def at(self, share: float) -> JsonValue:
+        """The value that lies `share` of the way through it, for a share from 0 up to 1."""
+        if self.size is not None:
+            return self.nth(min(int(share * self.size), self.size - 1))
+        low, high = self.range
+        value = low * (high / low) ** share if self.log else low + (high - low) * share
+        return self.number(min(float(value), high))
+
     def number(self, value: float) -> int | float:
         """A number of the range as a config holds it: 0.3, not 0.30000000000000004."""
         if self.integer:

@@ -24,6 +24,11 @@ class TrialState(StrEnum):
     CANCELLED = "cancelled"
 
 
+ENDED_TRIALS = frozenset(
+    {TrialState.SUCCEEDED, TrialState.PRUNED, TrialState.FAILED, TrialState.CANCELLED}
+)
+
+
 class Trial(Schema):
     number: int
     """From 0, in the order of submission."""

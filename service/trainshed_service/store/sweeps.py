@@ -1,17 +1,19 @@
 """Sweeps as their users see and steer them."""
 
 import secrets
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from sqlalchemy import Connection, Row, Select, case, delete, func, select, update
+from sqlalchemy import Connection, Row, Select, bindparam, case, delete, func, select, update
 
 from trainshed_core.config.sweep import SweepSettings
 from trainshed_core.config.trials import planned_trials
 from trainshed_core.config.validation import unknown
 from trainshed_core.schemas.jobs import ENDED, State
 from trainshed_core.schemas.sweeps import (
+    ENDED_TRIALS,
     SWEEP_ID_PREFIX,
     Sweep,
     SweepPage,
@@ -53,6 +55,16 @@ _TRIAL_STATE = case(
     else_=func.coalesce(jobs.c.state, TrialState.CANCELLED.value),
 )
 _WITH_OPEN_JOBS = trials.outerjoin(jobs, trials.c.state.is_(None) & (jobs.c.key == trials.c.job))
+_OF_SWEEP = trials.c.sweep == bindparam("key")
+# With the states spelt out, the index alone answers it.
+_ENDED_COUNTS = (
+    select(trials.c.state, func.count())
+    .where(_OF_SWEEP, trials.c.state.in_(sorted(ENDED_TRIALS)))
+    .group_by(trials.c.state)
+)
+_OPEN_STATES = (
+    select(_TRIAL_STATE).select_from(_WITH_OPEN_JOBS).where(_OF_SWEEP, trials.c.state.is_(None))
+)
 _TRIALS = select(
     *trials.c["number", "parameters", "value", "has_model"],
     *jobs.c["at", "run_milliseconds"],
@@ -287,14 +299,14 @@ def _trial_order(sort: str, mode: str) -> Order:
 
 def _described(connection: Connection, row: SweepRow, for_owner: bool = False) -> Sweep:
     mine = trials.c.sweep == row.key
-    states = select(_TRIAL_STATE.label("state")).select_from(_WITH_OPEN_JOBS).where(mine).subquery()
-    counts = connection.execute(select(states.c.state, func.count()).group_by(states.c.state))
+    counts = Counter(dict(connection.execute(_ENDED_COUNTS, {"key": row.key}).all()))
+    counts.update(connection.scalars(_OPEN_STATES, {"key": row.key}))
     ended = select(trials.c.number).where(
         mine, trials.c.state.is_not(None), trials.c.value.is_not(None)
     )
     number = ended.order_by(*best_first(row.config["sweep"]["mode"])).limit(1).correlate(None)
     best = connection.execute(_TRIALS.where(mine, trials.c.number == number.scalar_subquery()))
-    return _sweep(row._asdict(), dict(counts.all()), next(map(_trial, best.all()), None), for_owner)
+    return _sweep(row._asdict(), counts, next(map(_trial, best.all()), None), for_owner)
 
 
 def _sweep(

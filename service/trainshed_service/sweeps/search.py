@@ -26,6 +26,8 @@ from trainshed_core.config.sweep import Asha, Parameter, SweepSettings
 from trainshed_core.schemas.sweeps import TrialState
 from trainshed_service.store.trials import Report, TrialRecord
 
+_STARTUP_TRIALS = 10
+"""How many trials `TPESampler` wants before it learns from them."""
 _GROWTH = 500
 """After so many more trials, a study is built anew from those that the store remembers."""
 
@@ -59,6 +61,9 @@ class Search:
 
     def suggest(self, number: int) -> dict[str, JsonValue]:
         """Seeded by the trial's number, so that a rebuilt study repeats no earlier draw."""
+        if self._settings.sampler == "tpe" and number < _STARTUP_TRIALS:
+            self.add(number, parameters := _spread_out(self._settings, number))
+            return parameters
         [seed] = np.random.SeedSequence([self._settings.seed, number]).generate_state(1).tolist()
         sampler = TPESampler if self._settings.sampler == "tpe" else RandomSampler
         self._study.sampler = sampler(seed=seed)
@@ -100,6 +105,17 @@ class Search:
             # TPE ignores a failed trial, and would go on drawing the values that diverge. It
             # ranks a pruned one below all that finished.
             self._study.tell(trial, state=OptunaState.PRUNED)
+
+
+def _spread_out(settings: SweepSettings, number: int) -> dict[str, JsonValue]:
+    """A Latin hypercube over the first trials. So few random draws often miss half of a range."""
+    count = min(settings.trials or _STARTUP_TRIALS, _STARTUP_TRIALS)
+    random = np.random.default_rng([settings.seed, number // count])
+    drawn = {}
+    for key, parameter in settings.parameters.items():
+        shares = (random.permutation(count) + random.random(count)) / count
+        drawn[key] = parameter.at(shares[number % count])
+    return drawn
 
 
 def new_study(settings: SweepSettings) -> optuna.Study:
