@@ -9,8 +9,9 @@ from trainshed_client.artifact_paths import local_path
 from trainshed_client.client import Client
 from trainshed_client.errors import Invalid, NotFound
 from trainshed_core.at import Operation
+from trainshed_core.schemas.base import Schema
 from trainshed_core.schemas.history import MAX_POINTS
-from trainshed_core.schemas.jobs import Job
+from trainshed_core.schemas.jobs import Job, State
 from trainshed_core.schemas.sweeps import Sweep
 
 MODEL, HISTORY, EPOCHS, JOB = "model.safetensors", "history.csv", "epochs.json", "job.json"
@@ -62,10 +63,17 @@ def save_job(client: Client, job: Job, folder: Path, checkpoint: str | None = No
     return files
 
 
+class _SavedJob(Schema):
+    """What the job.json of every release holds."""
+
+    id: str
+    state: State
+
+
 def saved_job(folder: Path) -> str | None:
     """The id of the job whose results `folder` holds."""
     try:
-        return Job.model_validate_json((folder / JOB).read_bytes()).id
+        return _SavedJob.model_validate_json((folder / JOB).read_bytes()).id
     except (OSError, ValueError):
         return None
 

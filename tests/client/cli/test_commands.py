@@ -77,7 +77,9 @@ def test_an_output_folder_holds_one_jobs_results(api, played, trainshed, trained
 
     played(play, "run", "job.json", "-o", "out")
     Path("out/artifacts/mine.txt").write_text("the user's")
-    before = Path("out/job.json").read_text()
+    saved = json.loads(Path("out/job.json").read_text())
+    del saved["result"], saved["run_seconds"]  # As an earlier release wrote it.
+    Path("out/job.json").write_text(before := json.dumps(saved))
     code, _, err = played(lambda job: job.fail(), "run", "job.json", "-o", "out")
     assert (code, "keeps the results" in err, Path("out/job.json").read_text()) == (1, True, before)
     trainshed("download", trained.id, "-o", "out")
