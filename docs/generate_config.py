@@ -9,31 +9,29 @@ from pydantic import AliasChoices
 
 from trainshed_core.config.base import Section
 from trainshed_core.config.json_schema import SweepConfig
-from trainshed_core.config.parsing import MAX_CONFIG_BYTES, MAX_DEPTH, MAX_VALUES, MAX_YAML_VALUES
 
 PAGE = Path(__file__).with_name("config.md")
-INTRODUCTION = f"""\
+INTRODUCTION = """\
 # The config
 
 <!-- Generated from the models: edit them, then run `python docs/generate_config.py`. -->
 
-A config is JSON or YAML 1.2, so `1e-3` is a number. Unknown and repeated keys are errors. It may
-hold {MAX_CONFIG_BYTES // 2**20} MiB and {MAX_VALUES:,} values \
-({MAX_YAML_VALUES:,} written out in YAML), nested {MAX_DEPTH} deep.
-`GET /v1/schema` gives its JSON Schema, with every range, for editors.
+A config describes one job, and this page lists every key. It is JSON or YAML 1.2, so `1e-3` is a
+number. Unknown and repeated keys are errors. `trainshed schema` gives its JSON Schema, with every
+range, for editors.
 
 ```yaml
 name: fashion-mlp
-devices: {{kind: cpu, count: 2}}
-model: {{type: mlp, hidden: [512, 512]}}
-data: {{type: npz, train: /data/train.npz, validation: /data/test.npz}}
+devices: {kind: cpu, count: 2}
+model: {type: mlp, hidden: [512, 512]}
+data: {type: npz, train: /data/train.npz, validation: /data/test.npz}
 epochs: 3
 batch_size: 128
 optimizer:
   type: adam
-  learning_rate: {{type: warm_up, iterations: 100, main: {{type: cosine, base: 1e-3}}}}
-evaluators: [{{type: accuracy}}]
-listeners: [{{type: early_stopping, patience: 3}}]
+  learning_rate: {type: warm_up, iterations: 100, main: {type: cosine, base: 1e-3}}
+evaluators: [{type: accuracy}]
+listeners: [{type: early_stopping, patience: 3}]
 ```
 
 A *file* is an upload ref, a path on the worker nodes, or an fsspec URL. An *iteration* is one

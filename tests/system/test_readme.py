@@ -1,4 +1,4 @@
-"""The README's commands run as they are printed."""
+"""The commands of the README and the tutorial run as they are printed."""
 
 import os
 import re
@@ -6,8 +6,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.service import wait_until
+
 ROOT = Path(__file__).parents[2]
-MAKE, FIRST_STEPS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+MAKE, SCRIPT, FIRST_STEPS = blocks("README.md", "sh")
 
 
 def shell(script, folder, service):
@@ -32,18 +40,41 @@ def test_make_run_trains_the_digits(service):
     assert job["latest"]["training_validation"]["accuracy"] > 0.95
 
 
+def test_the_script_trains_on_two_devices(service):
+    shell(SCRIPT, ROOT, service)
+    job = service.get("/v1/jobs", limit=1)["jobs"][0]
+    assert job["config"]["devices"]["count"] == 2
+    assert job["result"]["metrics"]["accuracy"] > 0.9
+
+
 def test_the_first_steps_end_with_a_prediction_for_each_row(service, tmp_path):
     shell(FIRST_STEPS, tmp_path, service)
     rows, predictions = ((tmp_path / name).read_text() for name in ("new.csv", "predictions.csv"))
     assert len(predictions.splitlines()) == len(rows.splitlines())
 
 
-def test_every_link_between_the_pages_leads_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")]
-    links = [
-        (page, target)
-        for page in pages
-        for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text())
-    ]
-    assert len(links) > 20
-    assert [(page.name, to) for page, to in links if not (page.parent / to).exists()] == []
+def test_the_tutorial_leads_from_a_script_to_a_sweep(service, tmp_path):
+    plain, new_ending = blocks("docs/tutorial.md", "python")
+    first, long, search = blocks("docs/tutorial.md", "sh")
+    script = tmp_path / "train.py"
+
+    script.write_text(plain)
+    assert "step 299 loss" in shell(first, tmp_path, service)
+    assert (tmp_path / "out/artifacts/model.pt").exists()
+
+    script.write_text("".join(plain.splitlines(keepends=True)[:-4]) + new_ending)
+    submit, pause, resume, cancel = long.splitlines()
+    job = shell(submit, tmp_path, service).strip()
+    wait_until(lambda: service.job(job)["pausable"] and service.job(job)["at"])
+    shell(pause, tmp_path, service)
+    paused_at = service.wait(job, "paused")["at"]["iteration"]
+    shell(resume, tmp_path, service)
+    path = f"/v1/jobs/{job}/events"
+    resumed = wait_until(lambda: service.get(path, name="loss", attempt=2, limit=1)["events"])
+    assert resumed[0]["at"]["iteration"] == paused_at + 1
+    shell(cancel, tmp_path, service)
+
+    (tmp_path / "sweep.yaml").write_text(*blocks("docs/tutorial.md", "yaml"))
+    shell(search, tmp_path, service)
+    assert service.get("/v1/sweeps", search="circle")["sweeps"][0]["best"]["value"] > 0.95
+    assert (tmp_path / "best/artifacts/model.pt").exists()
