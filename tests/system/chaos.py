@@ -79,6 +79,8 @@ class Chaos:
                 with suppress(psutil.NoSuchProcess):
                     if getattr(self, fault)(self.random.choice(ranks)) is not False:
                         done[fault] += 1
+                        if done.total() % 25 == 0:
+                            print(f"{done.total()} faults, {self.checked} jobs checked", flush=True)
         self.wait(lambda: self.check_ended() or not self.open)
         return done
 
