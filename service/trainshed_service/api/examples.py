@@ -38,14 +38,14 @@ CHANGES: dict[str, Any] = {
     "rename": {"name": "baseline", "labels": {"team": "vision"}},
 }
 TICKETS: dict[str, Any] = {"the best model": {"path": f"/v1/jobs/{_JOB_ID}/model?checkpoint=best"}}
-USERS: dict[str, Any] = {"a member": {"name": "ann", "max_devices": 4, "max_priority": 0}}
+USERS: dict[str, Any] = {"a member": {"name": "intern", "max_devices": 4, "max_priority": 0}}
 USER_CHANGES: dict[str, Any] = {"lift a limit": {"max_devices": None}}
 TOKENS: dict[str, Any] = {"for a laptop": {"name": "laptop"}}
 
 _JOB = {
     "id": _JOB_ID,
     "name": "fashion-mlp",
-    "owner": "ann",
+    "owner": "intern",
     "labels": {},
     "sweep": None,
     "state": "running",
@@ -83,7 +83,7 @@ _TRIAL = {
 _SWEEP = {
     "id": "s7d04be1c952",
     "name": "fashion-mlp",
-    "owner": "ann",
+    "owner": "intern",
     "labels": {},
     "state": "running",
     "reason": "running trials",
@@ -137,7 +137,7 @@ ANSWERS: dict[str, Any] = {
     "Health": {"status": "ready"},
     "Histories": {"histories": {_JOB_ID: _HISTORY}},
     "History": _HISTORY,
-    "Identity": {"access": "write", "name": "ann", "role": "member"},
+    "Identity": {"access": "write", "name": "intern", "role": "member"},
     "Importance": {"importance": {_RATE: 0.8, "model.hidden": 0.2}, "trials": 40},
     "Job": _JOB,
     "JobPage": {"jobs": [_JOB], "best": {"accuracy": _JOB_ID}} | _ONLY_PAGE,

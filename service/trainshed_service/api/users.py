@@ -30,7 +30,7 @@ _MAX_TOKEN_YEARS = 100
 
 router = APIRouter(prefix="/v1", tags=["users"])
 UserName = Annotated[str, Field(max_length=64, pattern=r"^[A-Za-z0-9][A-Za-z0-9._@-]*$")]
-NameInPath = Annotated[str, Path(description="The user's `name`.", examples=["ann"])]
+NameInPath = Annotated[str, Path(description="The user's `name`.", examples=["intern"])]
 MaxDevices = Annotated[int, Field(ge=0, le=1_000_000)]
 
 

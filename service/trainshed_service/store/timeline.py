@@ -46,7 +46,7 @@ def record(
 
 
 def by_request(user: str) -> str:
-    """The end of a reason such as `cancelled by ann`."""
+    """The end of a reason such as `cancelled by intern`."""
     return "by request" if user == SERVICE_USER else f"by {user}"
 
 
