@@ -3,51 +3,56 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from trainshed.data.ranks import note
 from trainshed.torch_private import buffer_slots
+from trainshed.training.attributes import (
+    Encoded,
+    UnstorableError,
+    decode,
+    encode,
+    is_of_job_code,
+    mark,
+)
+from trainshed.training.checkpoints.loading import some_of
 from trainshed.training.modules import JobModules
-from trainshed.training.tensors import checksums, is_ordinary, overlapping
+from trainshed.training.tensors import overlapping
 from trainshed_core.errors import JobError
 
-MAX_TENSOR_BYTES = 1 << 20
-"""A larger tensor outside the `state_dict` is taken for a cache that its module can fill again."""
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
-_SIMPLE = (bool, int, float, str, type(None))
+_Change = tuple[Encoded, bool]
+"""An attribute's value, and whether it is the factory's object, changed in place."""
 
 
 class ModuleState:
     """`requires_grad`, and attributes such as a dropout rate, a counter or a carried state.
 
-    Only changes since the factory are stored. Attributes of one module may depend on each other,
-    as a cache and its length do, so if one that has changed cannot be stored, none of them is.
+    Only changes since the factory are stored.
     """
 
     def __init__(self, modules: JobModules, device: torch.device) -> None:
         self._modules, self._device = modules, device
         self._at_start = {
-            name: {key: _mark(value) for key, value in _attributes(module).items()}
-            for name, module in modules.named_modules().items()
+            name: {key: (value, mark(value)) for key, value in _attributes(holder).items()}
+            for name, holder in modules.named_holders().items()
         }
+        """Each attribute's first object, and the mark that it had."""
         self._trained_at_start = {n: p.requires_grad for n, p in modules.named_parameters().items()}
 
     def state_dict(self) -> dict[str, Any]:
-        attributes = {}
-        for name, module in self._modules.named_modules().items():
-            before = self._at_start.get(name, {})
-            changed = {
-                key: value
-                for key, value in _attributes(module).items()
-                if key not in before or _mark(value) != before[key]
-            }
-            if changed and all(map(_can_store, changed.values())):
-                attributes[name] = {
-                    key: (value, isinstance(value, Tensor) and not value.is_cpu)
-                    for key, value in changed.items()
-                }
+        attributes, lost = {}, []
+        for name, holder in self._modules.named_holders().items():
+            stored, unstorable = self._changes(name, holder)
+            if stored:
+                attributes[name] = stored
+            if is_of_job_code(type(holder)):
+                lost += [f"{name}.{key}".lstrip(".") for key in unstorable]
         parameters = self._modules.named_parameters()
         return {
             "attributes": attributes,
+            "lost": lost,
             "requires_grad": {
                 name: parameter.requires_grad
                 for name, parameter in parameters.items()
@@ -56,9 +61,24 @@ class ModuleState:
             "overlapping": overlapping(parameters),
         }
 
+    def _changes(self, name: str, holder: object) -> tuple[dict[str, _Change], list[str]]:
+        """The changed attributes that can be stored, and the names of the others."""
+        before = self._at_start.get(name, {})
+        stored, unstorable = {}, []
+        for key, value in _attributes(holder).items():
+            first, first_mark = before.get(key, (None, None))
+            if mark(value) != first_mark:
+                try:
+                    stored[key] = encode(value), value is first
+                except UnstorableError:
+                    unstorable.append(key)
+        if unstorable:  # A flag may say that such an object has been made.
+            stored = {k: v for k, v in stored.items() if not isinstance(getattr(holder, k), bool)}
+        return stored, unstorable
+
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        parameters, modules = self._modules.named_parameters(), self._modules.named_modules()
+        parameters, holders = self._modules.named_parameters(), self._modules.named_holders()
         then, now = state["overlapping"], overlapping(parameters)
         if pairs := [pair for pair in (*then, *now) if (pair in then) != (pair in now)]:
             raise JobError(
@@ -68,40 +88,26 @@ class ModuleState:
             )
         for name, requires_grad in state["requires_grad"].items():
             parameters[name].requires_grad_(requires_grad)
-        for name in state["attributes"].keys() & modules.keys():
-            for key, (value, on_device) in state["attributes"][name].items():
-                self._set(modules[name], key, value.to(self._device) if on_device else value)
-
-    @staticmethod
-    def _set(module: nn.Module, key: str, value: Any) -> None:
-        old = getattr(module, key, None)
-        if isinstance(value, Tensor) and isinstance(old, Tensor) and _may_be_view(old, value):
-            old.copy_(value)
-        else:
-            setattr(module, key, value.clone() if isinstance(value, Tensor) else value)
-
-
-def _may_be_view(old: Tensor, value: Tensor) -> bool:
-    """A tensor that may be a view of a weight must stay one."""
-    fits = (old.shape, old.dtype) == (value.shape, value.dtype)
-    return fits and not old.requires_grad and 0 not in old.stride()
+        for name in state["attributes"].keys() & holders.keys():
+            holder = holders[name]
+            for key, (encoded, in_place) in state["attributes"][name].items():
+                old = getattr(holder, key, None) if in_place else None
+                value = decode(encoded, old, self._device)
+                if isinstance(holder, nn.Module):
+                    setattr(holder, key, value)
+                else:
+                    vars(holder)[key] = value
+        if state["lost"]:
+            note(
+                "A checkpoint cannot hold these attributes of the model, so they are as the "
+                f"factory made them: {some_of(state['lost'])}. Keep what must last in tensors, "
+                "numbers, lists and dicts."
+            )
 
 
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    transient = (name for name, persistent in buffer_slots(module).items() if not persistent)
-    found = {**vars(module), **{name: getattr(module, name) for name in transient}}
-    found.pop("training", None)
-    return found
-
-
-def _can_store(value: Any) -> bool:
-    return type(value) in _SIMPLE or (is_ordinary(value) and value.nbytes <= MAX_TENSOR_BYTES)
-
-
-def _mark(value: Any) -> object:
-    """What is equal to an earlier mark only if the value has not changed."""
-    if not _can_store(value):
-        return id(value)
-    if isinstance(value, Tensor):
-        return value.shape, value.dtype, checksums([value])
-    return type(value), value
+def _attributes(holder: object) -> dict[str, Any]:
+    if not isinstance(holder, nn.Module):
+        return vars(holder)
+    own = {key: value for key, value in vars(holder).items() if key not in _OF_EVERY_MODULE}
+    transient = (name for name, persistent in buffer_slots(holder).items() if not persistent)
+    return own | {name: getattr(holder, name) for name in transient}

@@ -1,13 +1,18 @@
 """The job's modules: its model, and its loss where that is one. Job code may change either."""
 
+from argparse import Namespace
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainshed.torch_private import buffer_slots
+from trainshed.training.attributes import decode, encode, is_generator, is_of_job_code, refill
 from trainshed.training.tensors import is_ordinary, local_shard
 
 LOSS_PREFIX = "(loss)"
@@ -32,6 +37,17 @@ class JobModules:
             for name, module in root.named_modules(prefix=prefix)
         }
 
+    def named_holders(self) -> dict[str, object]:
+        """The modules, and the plain objects of the job's own that their attributes lead to."""
+        holders: list[tuple[str, object]] = list(self.named_modules().items())
+        seen = set()
+        for name, holder in holders:  # It grows as it is read.
+            for key, value in vars(holder).items():
+                if id(value) not in seen and _is_plain_object(value):
+                    seen.add(id(value))
+                    holders.append((f"{name}.{key}".lstrip("."), value))
+        return dict(holders)
+
     def named_parameters(self) -> dict[str, nn.Parameter]:
         """Each once, under its first name."""
         names: dict[nn.Parameter, str] = {}
@@ -55,9 +71,10 @@ class JobModules:
     @contextmanager
     def untouched(self) -> Iterator[None]:
         """Undo all that happens to the modules inside: to tensors, modes and other attributes."""
-        attributes = [(vars(m), dict(vars(m))) for m in self.named_modules().values()]
+        attributes = [(vars(each), dict(vars(each))) for each in self.named_holders().values()]
         values = [value for _, saved in attributes for value in saved.values()]
-        containers = [(x, copy(x)) for x in values if isinstance(x, list | dict | set)]
+        containers = [(x, copy(x)) for x in values if isinstance(x, list | dict | set | deque)]
+        generators = [(x, encode(x)) for x in values if is_generator(x)]
         tensors = {x for x in values if is_ordinary(x)}
         for _, root in self._roots():
             tensors.update(root.parameters(), root.buffers())
@@ -71,25 +88,27 @@ class JobModules:
             yield
         finally:
             for container, saved in (*attributes, *containers):
-                _refill(container, saved)
+                if not _same_items(container, saved):
+                    refill(container, saved)
+            for generator, state in generators:
+                decode(state, generator, torch.device("cpu"))
             with torch.no_grad():
                 for tensor, data, content in contents:
                     _put_back(tensor, data, content)
 
 
-def _refill(container: object, saved: object) -> None:
-    if isinstance(container, list):
-        container[:] = saved  # type: ignore[call-overload]
-    elif isinstance(container, set | dict) and not _same_items(container, saved):
-        container.clear()
-        container.update(saved)  # type: ignore[call-overload,arg-type]
+def _is_plain_object(value: object) -> bool:
+    if isinstance(value, nn.Module | Tensor | type | torch.optim.Optimizer):
+        return False
+    is_own = isinstance(value, SimpleNamespace | Namespace) or is_of_job_code(type(value))
+    return is_own and hasattr(value, "__dict__")
 
 
-def _same_items(container: set[object] | dict[object, object], saved: object) -> bool:
-    if isinstance(container, dict) and isinstance(saved, dict):
-        same_keys = list(container) == list(saved)
-        return same_keys and all(value is saved[key] for key, value in container.items())
-    return container == saved
+def _same_items(container: Any, saved: Any) -> bool:
+    def ids(items: Any) -> list[int]:
+        return [*map(id, items), *map(id, items.values() if isinstance(items, dict) else ())]
+
+    return ids(container) == ids(saved)
 
 
 def _put_back(tensor: Tensor, data: Tensor, content: Tensor) -> None:
