@@ -215,3 +215,17 @@ def test_a_sparse_table_is_not_given_to_a_fused_kernel(run):
     config = training_code.job(model, data, optimizer=optimizer)
     adagrad = partial(torch.optim.Adagrad, lr=0.1, eps=1e-3)
     assert_matches(run(config), train_plainly(config, optimizer=adagrad))
+
+
+def test_a_rate_that_is_set_before_the_first_update_is_used(run):
+    schedule = "torch.optim.lr_scheduler.LinearLR(run.optimizer, 0.1, total_iters=6)"
+    start = edits("on_train_start", f"run.schedule = {schedule}")
+    config = job(start, edits("on_batch_end", "run.schedule.step()"))
+    result = run(config)
+    assert_matches(result, train_as_a_script(config)[0])
+    assert result.values("learning_rate")[0] == pytest.approx(0.01)
+
+
+def test_another_model_in_the_place_of_the_jobs_is_refused(run):
+    swap = edits("on_epoch_end", "run.model = nn.Linear(12, 3)")
+    assert run(job(swap)).failure.message.startswith("run.model: the job would go on")

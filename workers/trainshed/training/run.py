@@ -45,7 +45,7 @@ class RankRun:
         self.job_id, self.attempt, self.config = spec.job_id, spec.attempt, config
         self.rank, self.world_size, self.device = spec.rank, spec.world_size, collectives.device
         self.artifact_dir = Path(spec.artifact_dir)
-        self.model = model
+        self._model = model
         self.optimizers: Mapping[str, torch.optim.Optimizer] = {}
         self.total_iterations: int | None = None
         self.batches: Sequence[Batch] = ()
@@ -62,6 +62,18 @@ class RankRun:
 
     def place(self, iteration: int, operation: Operation, frame: Frame | None = None) -> At:
         return At(self._state.epoch, iteration, self.rank, self._thread, frame, operation)
+
+    @property
+    def model(self) -> nn.Module:
+        return self._model
+
+    @model.setter
+    def model(self, model: nn.Module) -> None:
+        if model is not self._model:
+            raise JobError(
+                "run.model: the job would go on with the model that its factory made. Change that "
+                "one in place, for example with run.model.load_state_dict"
+            )
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:

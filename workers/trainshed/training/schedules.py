@@ -22,10 +22,10 @@ class GroupSchedule:
         """`follows` has the keys that the config's schedules decide."""
         self.planned, self._field = planned, field
         self._follows = [key for key in KEYS if key in follows and planned.schedule(key)]
-        self._scheduled: dict[str, float] = {}
         self._unscaled_rate: float | None = None
         self._used: dict[str, float] = {}
         self.note_used(group)
+        self._scheduled = dict(self._used)
 
     @property
     def has_own_rate(self) -> bool:
