@@ -59,3 +59,12 @@ class Parts:
         for evaluator in self._evaluators:
             figures |= evaluator.compute([evaluator.state()])
         return figures
+
+
+class SoftmaxWhenDone(nn.Linear):
+    def __init__(self):
+        super().__init__(12, 3)
+
+    def forward(self, x):
+        logits = super().forward(x)
+        return logits if self.training else logits.softmax(1)

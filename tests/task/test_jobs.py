@@ -15,6 +15,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import trainshed
+from tests.support import training_code
+from tests.support.awkward_code import train_as_a_script
+from tests.support.plain_training import assert_matches
 from tests.support.ranks import run_ranks
 from trainshed_core.protocol import MODEL_FILE
 
@@ -193,3 +196,17 @@ def test_what_is_no_model_is_refused_and_importing_load_loads_no_torch(tmp_path)
         trainshed.load(tmp_path / "notes.txt")
     code = "import sys; from trainshed import load; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_model_with_a_softmax_only_in_eval_mode_is_trained_on_its_logits(tmp_path):
+    model = {"type": "python", "factory": "tests.support.tasks:SoftmaxWhenDone"}
+    config = training_code.job(model, checkpoints={"every_iterations": 3})
+    plain = train_as_a_script(config)[0]
+    del config["loss"]
+    result = run_ranks(config, tmp_path)
+    assert_matches(result, plain)
+    x, y = training_code.classes()["validation"].tensors
+    loss = torch.nn.functional.cross_entropy(plain.model.train()(x), y).item()
+    assert result.values("loss", "training_validation")[-1] == pytest.approx(loss, abs=1e-5)
+    resumed = run_ranks(config, tmp_path, resume_from=result.checkpoints[0]).finished()
+    torch.testing.assert_close(resumed.weights, result.weights, atol=0, rtol=0)

@@ -39,6 +39,8 @@ class Task:
     prefix_tokens: int = 0
     """How many positions the model puts before the labels' own, as prompt tuning does."""
     ignore_index: int = targets.MASKED
+    logits_in_training: bool = False
+    """Whether the model applies its last sigmoid or softmax only in eval mode."""
 
     def labels(self, batch: Batch, field: str) -> Tensor:
         """The batch's target, with each label at the position of the output that predicts it."""

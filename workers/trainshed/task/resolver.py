@@ -12,7 +12,7 @@ from trainshed.components import targets
 from trainshed.components.outputs import find_predictions
 from trainshed.data.base import Batch, DataInfo
 from trainshed.data.ranks import note
-from trainshed.task import Task
+from trainshed.task import OF_CLASSES, Task
 from trainshed.task.evidence import Evidence, class_names, is_hugging_face
 from trainshed.task.origins import Origin, Origins
 from trainshed.task.positive import evident_positive, named_positive
@@ -68,6 +68,8 @@ class TaskResolver:
         self._gives_logits = is_known and not scored_by_step
         is_settled = self._gives_logits or (resumed and self._before.get(_KEY))
         self._origins = None if is_settled else Origins()
+        self._squashes_in_eval_mode = False
+        """True from such an output until the first one in training mode has been seen."""
 
     def expect_loss(self, function: Any, term: losses.CompositeTerm | None = None) -> None:
         """Note what a `python` loss's factory made. Torch's own losses say what they take."""
@@ -82,7 +84,9 @@ class TaskResolver:
     @property
     def watches(self) -> bool:
         """Whether the model's next forward pass must run uncompiled, inside `watching`."""
-        return self._origins is not None and _KEY not in self._tasks
+        if self._origins is None:
+            return False
+        return _KEY not in self._tasks or (self._squashes_in_eval_mode and self._model.training)
 
     @property
     def task(self) -> Task | None:
@@ -106,7 +110,20 @@ class TaskResolver:
                 task = replace(task, loss=None)
             if output is not None and (is_inference or _has_labels(batch, task)):
                 self._settle(key, task, output)
-        return task
+        if key != _KEY or not self._model.training:
+            return task
+        if self._squashes_in_eval_mode and output is not None:
+            self._squashes_in_eval_mode = False
+            if self._origin_of(output).outputs == "logits":
+                self._store(key, task := replace(task, logits_in_training=True))
+                note("Task: in training mode, the outputs are logits")
+        return replace(task, outputs="logits") if task.logits_in_training else task
+
+    def _origin_of(self, output: Any) -> Origin:
+        predictions = find_predictions(output)
+        if self._origins is not None and predictions is not None:
+            return self._origins.of(predictions)
+        return Origin("logits") if self._gives_logits else Origin()
 
     def check_ranks(self, gather: Callable[[Any], list[Any]]) -> None:
         """Fail if the ranks' first batches led them to different readings. Every rank calls it."""
@@ -128,10 +145,6 @@ class TaskResolver:
             return stored
         settings, is_main = config.task, key == _KEY
         loss = term.loss if term and not is_main else self._main_loss()
-        predictions = find_predictions(output)
-        origin = Origin("logits") if self._gives_logits else Origin()
-        if self._origins is not None and predictions is not None:
-            origin = self._origins.of(predictions)
         evidence = Evidence(
             settings if is_main else TaskConfig(),
             stored,
@@ -148,7 +161,7 @@ class TaskResolver:
             ),
             model=self._model,
             output=output,
-            origin=origin,
+            origin=self._origin_of(output),
             batch=batch,
         )
         task = evidence.task()
@@ -215,9 +228,15 @@ class TaskResolver:
             positive = evident_positive(classes or ()) if is_open else 1
         return replace(task, positive_class=positive, output_class=output_class)
 
-    def _settle(self, key: str, task: Task, output: Any) -> None:
+    def _store(self, key: str, task: Task) -> None:
         self._tasks[key] = task
         self._fitted[key] = {name: getattr(task, name) for name in _STORED_FIELDS}
+
+    def _settle(self, key: str, task: Task, output: Any) -> None:
+        self._store(key, task)
+        if key == _KEY and task.kind in OF_CLASSES and not self._model.training:
+            squashed = ("probabilities", "log_probabilities")
+            self._squashes_in_eval_mode = self._origin_of(output).outputs in squashed
         predictions = find_predictions(output)
         of_term = "" if key == _KEY else f" of {key.partition('/')[2]}"
         note(f"Task{of_term}: {task.summary(0 if predictions is None else predictions.ndim)}")
