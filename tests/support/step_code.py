@@ -72,3 +72,21 @@ class ValidatesWithLogits(Does):
 
 def classifier():
     return nn.Linear(FEATURES, CLASSES)
+
+
+class TakesTurns(Gan):
+    """Each network requires gradients only for its own update."""
+
+    def train_step(self, run, batch):
+        D, G, (real,) = run.model["D"], run.model["G"], batch.args
+        D.requires_grad_(True)
+        run.optimize("d", critic_loss(D, real, G(real.flip(1) + 0.01 * self.steps)))
+        D.requires_grad_(False)
+        G.requires_grad_(True)
+        run.optimize("g", generator_loss(D, G(real.flip(1) + 0.01 * self.steps)))
+        G.requires_grad_(False)
+        self.steps += 1
+
+
+def student_and_teacher():
+    return nn.ModuleDict({"student": classifier(), "teacher": classifier().requires_grad_(False)})

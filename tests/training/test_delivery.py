@@ -74,3 +74,17 @@ def test_weights_that_are_changed_after_a_validation_are_not_given_its_scores(ru
     assert_scores_are_of_the_weights(result)
     resumed = run(config, resume_from=result.checkpoints[0]).finished()
     torch.testing.assert_close(resumed.weights, result.weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("factor", "is_better"), [(-1, False), (1.05, True)])
+def test_weights_that_are_edited_at_the_end_are_the_best_only_if_they_score_best(
+    run, factor, is_better
+):
+    edit = edits("on_train_end", f"for p in model[6].parameters(): p.data *= {factor}")
+    optimizer = {"type": "sgd", "learning_rate": 0.02}
+    config = job(listeners=[edit], optimizer=optimizer, checkpoints={"best": {"metric": "loss"}})
+    result = run(config).finished()
+    best = [saved for saved in result.checkpoints if saved.parts[0].best][-1]
+    losses = [*result.values("loss", V), loss_of(result.weights)]
+    assert loss_of(best.weights) == pytest.approx(min(losses), abs=1e-6)
+    assert (best is result.checkpoints[-1]) == is_better

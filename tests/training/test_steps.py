@@ -191,3 +191,30 @@ def test_what_a_step_cannot_do_is_refused_at_submission(changes, field):
     with pytest.raises(ConfigError) as refusal:
         validate(JobConfig, gan(**changes))
     assert [problem.field for problem in refusal.value.problems] == [field]
+
+
+def test_networks_that_are_frozen_between_their_turns_are_joined(run):
+    config = gan(sync={"every_iterations": 2})
+    turns = run(config | {"step": python("TakesTurns")}, "shared").finished()
+    torch.testing.assert_close(turns.weights, run(config, "shared").finished().weights)
+
+
+def test_a_teacher_that_follows_its_student_is_joined_by_the_mean(run):
+    statement = (
+        "run.optimize('optimizer', functional.cross_entropy(model.student(x), y))\n"
+        "model.teacher.bias.copy_(model.student.bias.detach())"
+    )
+    sync = {"every_iterations": 2, "outer_learning_rate": 1, "outer_momentum": 0}
+    data = training_code.python("classes", validation=0)
+    config = does(statement, model=python("student_and_teacher"), data=data, sync=sync)
+    weights = run(config, "shared").finished().weights
+    torch.testing.assert_close(weights["teacher.bias"], weights["student.bias"])
+
+
+def test_a_graph_whose_weights_have_been_updated_is_refused_as_in_a_script(run):
+    statement = (
+        "loss = functional.cross_entropy(model(x), y)\n"
+        "run.optimize('optimizer', loss, retain_graph=True)\n"
+        "run.optimize('optimizer', loss)"
+    )
+    assert "modified by an inplace operation" in run(does(statement)).failure.message

@@ -69,6 +69,9 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._run = self.hooks.run
+        self.optimizers.before_updates.append(self.ema.before_update)
+        if self.local_steps:
+            self.optimizers.before_updates.append(self.local_steps.before_update)
         self._on_batch_start = self.hooks.find("on_batch_start", Operation.TRAINING)
         self._on_batch_end = self.hooks.find("on_batch_end", Operation.TRAINING)
         # A stop that waited for the next gradients would cost one update too many.
@@ -140,11 +143,10 @@ class Loop:
         self.optimizers.start_update(
             at.iteration, self.signals.scale_for(at) * state.listener_scale
         )
-        self.ema.before_update()
-        if self.local_steps:
-            self.local_steps.before_update()
         self.step(local)
-        if not self.local_steps:
+        if self.local_steps:
+            self.local_steps.updates_apart += 1
+        else:
             self.replicas.sync_buffers()
             self.ema.after_updates(1)
         self.delivery.forget()
@@ -244,6 +246,8 @@ class Loop:
 
     def _finish(self) -> Finished:
         state = self.state
+        if self.triggers.is_best and self.best.chooses_model and self._may_edit_at_end():
+            self._checkpoint()  # Edited weights must not take the place of better ones.
         state.stop_reason = finished(state).reason
         self.hooks.call_hook("on_train_end", self._last())
         if self.validator and self.delivery.has_been_edited():
@@ -259,6 +263,9 @@ class Loop:
         self.report()
         return finished(state)
 
+    def _may_edit_at_end(self) -> bool:
+        return self.hooks.job_code_has("on_train_end") or self.delivery.has_been_edited()
+
     def _score_edited_weights(self, validator: Validator) -> None:
         """The job ends with weights that listeners have changed since the last validation."""
         self.delivery.forget()
@@ -270,6 +277,7 @@ class Loop:
                 at.copy(operation=validator.operation), quiet=True, may_suspend=False
             )
         self.state.metrics = scores.metrics
+        self.triggers.is_best |= self.best.improved_by_rescoring()
         self._run.at, self._run.muted = at, False
 
     def report(self) -> None:

@@ -130,6 +130,11 @@ class OptimizerStep:
         self.reducer.before_step()
         with self._precision.no_autocast():
             self._step(closure)
+        if self._reducers.job_code.anywhere:
+            # Fused kernels do not say that they have written. Autograd would then go back through
+            # an old graph with new weights, where it otherwise raises.
+            updated = [p for p in self.reducer.parameters.values() if p.grad is not None]
+            torch.autograd.graph.increment_version(updated)
         with self._collectives.waiting:
             self.reducer.after_step()
 

@@ -1,6 +1,6 @@
 """All of a job's optimizers, kept in step with a model that job code may change."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from trainshed.components.base import OptimizerPlan
@@ -35,6 +35,8 @@ class Optimizers:
         }
         self.first = next(iter(self.by_name.values()))
         self._iteration, self._scale = 0, 1.0
+        self.before_updates: list[Callable[[], None]] = []
+        """Called whenever weights are about to change, while those require their gradients."""
 
     def start_update(self, iteration: int, scale: float) -> None:
         """Set the rates of the update at `iteration`, each times `scale`."""
@@ -46,6 +48,8 @@ class Optimizers:
         self.follow_model(place)
         for each in self.by_name.values():
             each.groups.schedule(self._iteration, self._scale)
+        for call in self.before_updates:
+            call()
 
     def follow_model(self, place: str) -> None:
         if not self._job_code.anywhere:

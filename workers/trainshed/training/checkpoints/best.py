@@ -42,6 +42,21 @@ class Best:
                 f'checkpoints.best.metric: the job\'s validation logs no "{self._metric}", only '
                 f"{', '.join(state.metrics)}{did_you_mean(self._metric, state.metrics)}"
             )
+        return self._beats_best(value)
+
+    @property
+    def chooses_model(self) -> bool:
+        """Whether the best checkpoint is the job's model."""
+        return self._rule is not None
+
+    def improved_by_rescoring(self) -> bool:
+        """Whether the train state's metrics, which no series has, are the best so far."""
+        if self._operation is not Operation.TRAINING_VALIDATION:
+            return False
+        return self._beats_best(self._state.metrics.get(self._metric, math.nan))
+
+    def _beats_best(self, value: float) -> bool:
+        state = self._state
         if math.isnan(value):
             return False
         if state.best is not None and self._sign * value >= self._sign * state.best:

@@ -1,5 +1,6 @@
 """`sync.every_iterations`: ranks train apart, and are joined by an outer optimizer (DiLoCo)."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from trainshed.training.collectives import Collectives
 from trainshed.training.modules import JobModules
 from trainshed.training.packing import copy_to_cpu
-from trainshed.training.tensors import buckets
+from trainshed.training.tensors import buckets, checksums, is_ordinary
 from trainshed_core.config.job import Sync
 from trainshed_core.errors import JobError
 
@@ -35,19 +36,18 @@ class LocalSteps:
 
     @torch.no_grad()
     def before_update(self) -> None:
-        if not self.updates_apart or self._may_change:
+        if not self._starts or self._may_change:
             for name, parameter in self._modules.named_parameters().items():
                 start = self._starts.get(name)
                 if parameter.requires_grad and (start is None or start.shape != parameter.shape):
                     self._starts[name] = parameter.detach().clone()
-        self.updates_apart += 1
 
     @torch.no_grad()
     def join(self) -> None:
         """Give all ranks the same weights. Every rank must call it."""
         parameters = self._modules.named_parameters()
         names = [name for name in parameters if name in self._starts]
-        shapes = [(name, parameters[name].shape) for name in names]
+        shapes = [(name, p.shape, name in self._starts) for name, p in parameters.items()]
         if self._may_change and self._collectives.differs(repr(shapes))[0]:
             raise JobError("sync: the ranks train different parameters; unfreeze the same on all")
         name_of = {parameters[name]: name for name in names}
@@ -62,7 +62,19 @@ class LocalSteps:
                 self._starts[name] = self._stepped(name, part.view(parameter.shape))
         for name in names:
             parameters[name].copy_(self._starts[name])
+        if self._may_change:
+            self._average([p for name, p in parameters.items() if name not in self._starts])
         self._starts, self.updates_apart = {}, 0
+
+    def _average(self, frozen: Sequence[Tensor]) -> None:
+        """Job code may make frozen weights follow trained ones, as a mean teacher's do."""
+        frozen = [each for each in frozen if is_ordinary(each) and each.is_floating_point()]
+        if not self._collectives.differs(repr(sums := checksums(frozen)))[0]:
+            return
+        ranks = zip(*self._collectives.gather(sums), strict=True)
+        for weight, theirs in zip(frozen, ranks, strict=True):
+            if len(set(theirs)) > 1:
+                weight.copy_(self._collectives.sum_tensor(weight) / self._collectives.size)
 
     def _stepped(self, name: str, gradient: Tensor) -> Tensor:
         rate, decay = self._config.outer_learning_rate, self._config.outer_momentum
