@@ -18,7 +18,19 @@ from benchmarks.options import ROOT, Options
 from benchmarks.report import print_machine
 
 DEFAULT = ["throughput", "start", "recovery", "logging", "dashboards"]
-ALL = [*DEFAULT, "backlog", "scripts", "sweeps", "wide", "history", "device", "link", "outer"]
+ALL = [
+    *DEFAULT,
+    "backlog",
+    "checkpoints",
+    "scripts",
+    "sweeps",
+    "wide",
+    "history",
+    "device",
+    "link",
+    "outer",
+]
+PARTS = [f"checkpoints.{part}" for part in ("storage", "blocked", "memory", "progress")]
 # A file called logging.py would hide the standard module from the scripts in this folder.
 _MODULES = {"logging": "logging_cost"}
 
@@ -40,7 +52,7 @@ def main() -> int:
     add("--quick", action="store_true", help="tiny sizes: shows that it runs, measures nothing")
     add("--repeats", type=int, metavar="N", help="default: 3, or 1 with --quick")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - {*ALL, "all"}:
+    if unknown := set(arguments.names) - {*ALL, *PARTS, "all"}:
         parser.error(f"no benchmark is called {min(unknown)}; choose from {', '.join(ALL)} and all")
     if arguments.repeats is not None and arguments.repeats < 1:
         parser.error("--repeats must be 1 or more")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 from urllib.parse import quote
@@ -16,6 +17,7 @@ from trainshed_client.polling import Poll
 from trainshed_client.sweeps import Sweeps
 from trainshed_client.tables import Curves
 from trainshed_client.transport import Model, Transport
+from trainshed_client.unpacking import save_unpacked
 from trainshed_client.uploading import OnProgress, send
 from trainshed_client.users import Tokens, Users
 from trainshed_core.at import Operation
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
 
 JobRef = Job | str
 FilePath = str | os.PathLike[str]
+_CHECKPOINT_TRIES = 3
 
 
 class Client:
@@ -321,15 +324,30 @@ class Client:
         """Save the weights as safetensors. `checkpoint` is `latest`, `best` or an iteration."""
         return self._transport.download(_path(job, "model"), {"checkpoint": checkpoint}, Path(file))
 
+    def download_pretrained(
+        self, job: JobRef, folder: FilePath, checkpoint: str | int | None = None
+    ) -> list[Path]:
+        """Save a folder that `from_pretrained` loads. Of a PEFT model, it has the adapter alone."""
+        query = {"checkpoint": checkpoint, "format": "pretrained"}
+        return save_unpacked(
+            Path(folder), lambda file: self._transport.download(_path(job, "model"), query, file)
+        )
+
     def download_checkpoint(
         self, job: JobRef, folder: FilePath, checkpoint: str | int = "latest"
     ) -> list[Path]:
         """Save the files of a script's checkpoint: `latest`, `best` or an iteration's."""
+        for _ in range(_CHECKPOINT_TRIES - 1):
+            with suppress(NotFound):  # A running job may replace the checkpoint meanwhile.
+                return self._download_checkpoint(job, Path(folder), checkpoint)
+        return self._download_checkpoint(job, Path(folder), checkpoint)
+
+    def _download_checkpoint(self, job: JobRef, folder: Path, checkpoint: str | int) -> list[Path]:
         found = self._get(
             CheckpointFiles, _path(job, f"checkpoints/{quote(str(checkpoint))}/files")
         )
         below = _path(job, f"checkpoints/{found.iteration}/files")
-        files = paths_inside(Path(folder), (file.name for file in found.files))
+        files = paths_inside(folder, (file.name for file in found.files))
         return [
             self._transport.download(f"{below}/{quote(name)}", {}, file)
             for file, name in files.items()

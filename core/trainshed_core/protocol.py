@@ -11,7 +11,7 @@ from trainshed_core.at import At
 from trainshed_core.events import EventBatch, LogBatch, Media
 
 MODEL_FILE = "model.safetensors"
-"""The file of a checkpoint that holds the plain model, and in its metadata what the data fitted."""
+"""The plain model, with what the data fitted in its metadata. It may be stored in shards."""
 SCRIPT_STATE_FOLDER = ".trainshed"
 """The folder of a script's checkpoint that holds what the script did not save itself."""
 
@@ -127,6 +127,8 @@ class CheckpointPart(Struct, tag=True, frozen=True):
     """One rank of each node sends it."""
     media: int = 0
     """As `events`, for the images and texts that the rank logged."""
+    interim: bool = False
+    """On rank 0's part: it is kept only until the next checkpoint, and is not on the timeline."""
 
 
 class Finished(Struct, tag=True, frozen=True):

@@ -1,5 +1,8 @@
 """Where each file lies in the storage."""
 
+from trainshed_core.protocol import FileInfo
+from trainshed_core.tensor_files import is_shard
+
 PROBES = "probes"
 """Holds a file of a random name. A node that can read it has the storage itself in reach."""
 UPLOADS = "uploads"
@@ -25,6 +28,15 @@ def checkpoint(job_id: str, iteration: int, attempt: int, number: int) -> str:
 def init(job_id: str) -> str:
     """The job's own copy of the checkpoint that it starts from."""
     return f"{job(job_id)}/init"
+
+
+def shards(job_id: str) -> str:
+    return f"{job(job_id)}/shards"
+
+
+def checkpoint_file(job_id: str, folder: str, file: FileInfo) -> str:
+    """A shard lies apart from `folder`, by content, so that the job's checkpoints share it."""
+    return f"{shards(job_id)}/{file.sha256}" if is_shard(file.name) else f"{folder}/{file.name}"
 
 
 def artifacts(job_id: str) -> str:

@@ -12,8 +12,9 @@ from trainshed_core.config.problems import ConfigError
 from trainshed_core.config.uploads import find_texts, find_uploads
 from trainshed_core.config.validation import validate
 from trainshed_core.errors import Problem
-from trainshed_core.protocol import MODEL_FILE, FileInfo
+from trainshed_core.protocol import FileInfo
 from trainshed_core.schemas.jobs import Job
+from trainshed_core.tensor_files import MODEL, belongs_to
 from trainshed_service import housekeeping, layout
 from trainshed_service.api.callers import Caller
 from trainshed_service.backend import Backend
@@ -226,12 +227,13 @@ def _create(
     for _ in range(_COPY_TRIES):
         start = _start_of(backend.store, config)
         assert start is not None
-        files = [file for file in start.files if file.name == MODEL_FILE or not weights_only]
-        store, storage, folder = backend.store, backend.storage, layout.init(job_id)
+        files = [file for file in start.files if belongs_to(MODEL, file.name) or not weights_only]
+        store, storage, folder = backend.store, backend.storage, layout.job(job_id)
         # A source that is still running may replace that checkpoint meanwhile.
         with suppress(FileNotFoundError), housekeeping.awaiting_job(store, storage, folder):
-            for file in files:
-                storage.copy(f"{start.folder}/{file.name}", f"{folder}/{file.name}")
+            copies = {layout.checkpoint_file(job_id, layout.init(job_id), f): f for f in files}
+            for path, file in copies.items():
+                storage.copy(layout.checkpoint_file(start.keeper, start.folder, file), path)
             scale = 1.0 if weights_only else store.jobs.scale_after(start.keeper, start.iteration)
             return store.jobs.create(
                 job_id, _pinned(config, start), idempotency, files, scale, trial, owner

@@ -106,7 +106,7 @@ class Gang:
         self.claim = api.store.attempts.begin(job_id, count, "starting", "cpu")
         entries = defaultdict(SimpleNamespace)
         self.context = SchedulerContext(api.store, api.storage, lambda _: None, entries)
-        folders = (api.home / f"node-{self.claim.attempt}-{index}" for index in range(count))
+        folders = (api.home / f"{job_id}-{self.claim.attempt}-{index}" for index in range(count))
         self.nodes = [Node(folder, api.storage) for folder in folders]
         self.collector = Collector(self.context, self.claim, self.nodes, self.nodes)
         self._number = 0
@@ -122,7 +122,7 @@ class Gang:
         if not self.nodes[0].workspace:
             await self.enter()
         self.started = await prepare(self.context, self.claim, self.nodes)
-        await self.collector.begin()
+        await self.collector.begin(self.started.verified)
         for node in self.nodes:
             node.workspace.index_restored()
         self.collecting = asyncio.create_task(self.collector.run())

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import msgpack, structs
-from safetensors.torch import load_file
+from safetensors.torch import load
 
+from trainshed import pacing
 from trainshed.training.attempt import run_attempt
 from trainshed_core.at import At
 from trainshed_core.events import EventBatch
 from trainshed_core.protocol import (
-    MODEL_FILE,
     AttemptSpec,
     CheckpointPart,
     Failed,
@@ -26,6 +26,7 @@ from trainshed_core.protocol import (
     Message,
     Outcome,
 )
+from trainshed_core.tensor_files import MODEL, LocalFolder
 
 SILENCE_SECONDS = 240
 
@@ -61,6 +62,7 @@ def _rank(spec, pipe, commands, prepare, listener):
     if listener is not None:
         rendezvous = structs.replace(spec.rendezvous, listen_fd=listener.fileno())
         spec = structs.replace(spec, rendezvous=rendezvous)
+    pacing.INTERIM_SECONDS = SILENCE_SECONDS  # So that no test depends on the clock.
     if prepare:
         prepare()
     run_attempt(spec, PipeLink(pipe, commands))
@@ -80,7 +82,12 @@ class Saved:
 
     @property
     def weights(self):
-        return load_file(self.folder / MODEL_FILE)
+        return load(self.model_file)
+
+    @property
+    def model_file(self):
+        """The bytes that a download gives."""
+        return b"".join(LocalFolder(self.folder).plain_chunks(MODEL))
 
 
 @dataclass

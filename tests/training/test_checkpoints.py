@@ -8,6 +8,7 @@ from safetensors.torch import load_model
 from tests.support import training_code
 from tests.support.training_code import job, python
 from trainshed.training.checkpoints.files import Checkpoint
+from trainshed.training.tensors import as_tensor
 from trainshed_core.events import EventBatch
 from trainshed_core.protocol import MODEL_FILE, CheckpointPart
 
@@ -17,7 +18,8 @@ def iterations(result):
 
 
 def optimizer_state(folder):
-    return Checkpoint(folder).state["shared"]["optimizers"]["optimizer"]["state"]
+    state = Checkpoint(folder).state["shared"]["optimizers"]["optimizer"]["state"]
+    return {name: {key: as_tensor(x) for key, x in own.items()} for name, own in state.items()}
 
 
 def unvalidated(**more):
@@ -77,7 +79,7 @@ def test_the_events_before_a_checkpoint_are_sent_before_it(run):
                 assert 0 < message.events <= sent
 
 
-def test_every_strategy_writes_the_same_files_and_a_plain_tied_model_loads_them(run):
+def test_every_strategy_stores_the_same_state_and_a_plain_tied_model_loads_it(run, tmp_path):
     adam = {"type": "adam", "learning_rate": 0.01, "eps": 1e-4}
     config = job(python("Tagger", tied=True), python("tokens"), optimizer=adam, iterations=2)
     one, *others = (run(config, way).finished() for way in ("one", "three", "fsdp"))
@@ -87,10 +89,11 @@ def test_every_strategy_writes_the_same_files_and_a_plain_tied_model_loads_them(
         folder = result.checkpoints[-1].folder
         torch.testing.assert_close(optimizer_state(folder), expected)
         model = training_code.Tagger(tied=True)
-        load_model(model, folder / MODEL_FILE, strict=True)
+        (tmp_path / MODEL_FILE).write_bytes(result.checkpoints[-1].model_file)
+        load_model(model, tmp_path / MODEL_FILE, strict=True)
         torch.testing.assert_close(model.head.weight, one.weights["table.weight"])
         assert model.head.weight is model.table.weight
-        for file in folder.iterdir():
+        for file in folder.rglob("*.safetensors"):
             with safe_open(file, "pt") as opened:
                 assert opened.keys()
 

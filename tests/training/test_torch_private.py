@@ -63,3 +63,17 @@ def test_errors_of_the_compiler_and_the_device_are_not_blamed_on_shapes():
         with pytest.raises(RuntimeError) as raised, explained("model", batch):
             raise error
         assert raised.value is error
+
+
+def test_writes_are_counted_also_on_the_meta_device():
+    tensor = torch.empty(2, device="meta")
+    assert torch_private.count_of_writes(tensor.zero_().add_(1)) == 2
+    assert torch_private.count_of_writes(object()) == 0
+
+
+def test_attention_is_reset_by_its_private_method():
+    attention = nn.MultiheadAttention(4, 1)
+    nn.init.ones_(attention.in_proj_bias)
+    torch_private.reset_of(attention)()
+    assert not attention.in_proj_bias.any()
+    assert torch_private.reset_of(nn.ReLU()) is None

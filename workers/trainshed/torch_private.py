@@ -1,6 +1,6 @@
 """Every private name of torch that Trainshed uses, each with a way out for when it is gone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -56,6 +56,16 @@ def buffer_slots(module: nn.Module) -> dict[str, bool]:
         return {name: name not in transient for name in own["_buffers"].keys()}  # noqa: SIM118
     stored = module.state_dict()
     return {name: name in stored for name, _ in module.named_buffers(recurse=False)}
+
+
+def count_of_writes(tensor: Tensor) -> int:
+    """How often it was changed in place, but for changes through `.data`. 0 if unknown."""
+    return int(getattr(tensor, "_version", 0))
+
+
+def reset_of(module: nn.Module) -> Callable[[], object] | None:
+    """What draws a module's first weights. Attention and transformers keep theirs private."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
 def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -286,6 +286,10 @@ def download(
         ),
     ] = None,
     checkpoint: CheckpointName = None,
+    model_format: Annotated[
+        Literal["safetensors", "pretrained"],
+        typer.Option("--format", help="pretrained: only a folder that from_pretrained loads."),
+    ] = "safetensors",
     as_json: AsJson = False,
 ) -> None:
     """Save a job's model, history and artifacts."""
@@ -294,7 +298,11 @@ def download(
     with running.session(as_json, lazy=True) as session:
         client = session.client
         found = find_job(client, job)
-        if artifact:
+        if model_format == "pretrained":
+            if artifact:
+                raise Invalid.of({"--format": "pretrained is a whole folder; leave out ARTIFACT"})
+            files = client.download_pretrained(found, output or Path(found.id), checkpoint)
+        elif artifact:
             files = [saving.save_artifact(client, found, artifact, output or Path(), checkpoint)]
         elif output and output.suffix == ".safetensors":
             files = [client.download_model(found, output, checkpoint)]

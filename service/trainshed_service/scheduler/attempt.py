@@ -16,10 +16,10 @@ from trainshed_service.errors import DiskFull, NotFound, Superseded
 from trainshed_service.scheduler import endings
 from trainshed_service.scheduler.awake import within
 from trainshed_service.scheduler.context import SchedulerContext, retry_db, together
-from trainshed_service.scheduler.gang import hosts_of, start_ranks
+from trainshed_service.scheduler.gang import start_ranks
 from trainshed_service.scheduler.inputs import prepare
 from trainshed_service.scheduler.outputs import Collector
-from trainshed_service.scheduler.pool import Device, NotGranted, NotStarted
+from trainshed_service.scheduler.pool import Device, NotGranted, NotStarted, hosts_of
 from trainshed_service.scheduler.stream import RankStream
 from trainshed_service.scheduler.watchdog import Watchdog
 from trainshed_service.store import clock
@@ -196,8 +196,8 @@ class Attempt:
         claim, devices = self.claim, self.devices
         infos = await together(*(asyncio.shield(device.warming) for device in devices))
         await together(*(d.actor.enter.remote(claim.job_id, claim.attempt) for d in devices))
-        start = await prepare(self._context, claim, hosts_of(devices))
-        await self._collector.begin()
+        start = await prepare(self._context, claim, devices)
+        await self._collector.begin(start.verified)
         await start_ranks(claim, devices, infos, start)
         self._wake()  # So that the cluster's description gets the pids.
         collecting = asyncio.create_task(self._collector.run())

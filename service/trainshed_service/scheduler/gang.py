@@ -6,13 +6,8 @@ from trainshed_core.protocol import AttemptSpec, Rendezvous
 from trainshed_service.scheduler.context import together
 from trainshed_service.scheduler.inputs import Start
 from trainshed_service.scheduler.outputs import MAX_BACKLOG
-from trainshed_service.scheduler.pool import Device
+from trainshed_service.scheduler.pool import Device, hosts_of
 from trainshed_service.store.attempts import Claim
-
-
-def hosts_of(devices: list[Device]) -> list[Device]:
-    """The first device on each node. Its actor moves the files of all the node's ranks."""
-    return list({device.node: device for device in reversed(devices)}.values())[::-1]
 
 
 async def start_ranks(

@@ -16,10 +16,11 @@ from trainshed_core.errors import JobError
 from trainshed_core.launch import Damaged, Folders, Input
 from trainshed_core.protocol import FileInfo, ScaleChange
 from trainshed_core.storage import CHUNK_BYTES, Storage
+from trainshed_core.tensor_files import rank_of_shard
 from trainshed_service import layout
 from trainshed_service.scheduler.context import SchedulerContext, retry_db, together
 from trainshed_service.scheduler.outputs import remove_unrecorded
-from trainshed_service.scheduler.pool import Device
+from trainshed_service.scheduler.pool import Device, hosts_of
 from trainshed_service.store.attempts import Claim
 from trainshed_service.store.checkpoints import StoredCheckpoint
 
@@ -35,10 +36,12 @@ class Start:
     resumes: bool
     has_init: bool
     scale_changes: list[ScaleChange]
+    verified: list[FileInfo]
+    """The files of the checkpoints that it starts from."""
 
 
-async def prepare(context: SchedulerContext, claim: Claim, hosts: list[Device]) -> Start:
-    """`hosts` are one device on each of the attempt's nodes."""
+async def prepare(context: SchedulerContext, claim: Claim, devices: list[Device]) -> Start:
+    """`devices` are the ranks', in order."""
     store, job_id = context.store, claim.job_id
     uploads, init, changes = await retry_db(
         lambda: (
@@ -53,22 +56,26 @@ async def prepare(context: SchedulerContext, claim: Claim, hosts: list[Device]) 
         for upload in uploads
         for place in places[upload.sha256]
     ]
-    inputs += _checkpoint_inputs(init, layout.init(job_id), Folders.INIT)
-    if damaged := await _deliver(context.storage, hosts, inputs):
+    inputs += _checkpoint_inputs(job_id, init, layout.init(job_id), Folders.INIT)
+    if damaged := await _deliver(context.storage, devices, inputs):
         raise JobError(
             f"a stored file is damaged: {_first(damaged)}. Mount or restore the storage "
             f"({context.storage.url}) and resume the job, or submit it again"
         )
-    resumed = await _restore(context, claim, hosts) if claim.attempt else None
-    return Start({k: v[0] for k, v in places.items()}, resumed is not None, bool(init), changes)
+    resumed = await _restore(context, claim, devices) if claim.attempt else None
+    firsts, verified = (
+        {k: v[0] for k, v in places.items()},
+        init + (resumed.files if resumed else []),
+    )
+    return Start(firsts, resumed is not None, bool(init), changes, verified)
 
 
 async def _restore(
-    context: SchedulerContext, claim: Claim, hosts: list[Device]
+    context: SchedulerContext, claim: Claim, devices: list[Device]
 ) -> StoredCheckpoint | None:
     """Go back to the newest checkpoint that is whole: its files, its events and its artifacts."""
     store, job_id = context.store, claim.job_id
-    newest = await _newest_whole(context, claim, hosts)
+    newest = await _newest_whole(context, claim, devices)
     artifacts = (
         await retry_db(store.files.of_checkpoint, job_id, newest.iteration) if newest else []
     )
@@ -77,7 +84,7 @@ async def _restore(
         for f in artifacts
     }
     # A job goes on without an artifact that is lost, as after a restore from a live backup.
-    lost = await _deliver(context.storage, hosts, list(inputs))
+    lost = await _deliver(context.storage, devices, list(inputs))
     found = [file for wanted, file in inputs.items() if wanted not in lost]
 
     def rewind() -> None:
@@ -96,16 +103,26 @@ async def _restore(
 
 
 async def _newest_whole(
-    context: SchedulerContext, claim: Claim, hosts: list[Device]
+    context: SchedulerContext, claim: Claim, devices: list[Device]
 ) -> StoredCheckpoint | None:
     """Deliver it. Damaged ones are dropped only once an earlier one has proved to be whole."""
     checkpoints, job_id = context.store.checkpoints, claim.job_id
     faults: list[tuple[StoredCheckpoint, str]] = []
     for checkpoint in reversed(await retry_db(checkpoints.of, job_id)):
-        inputs = _checkpoint_inputs(checkpoint.files, checkpoint.folder, Folders.RESUME)
-        if damaged := await _deliver(context.storage, hosts, inputs):
+        inputs = _checkpoint_inputs(job_id, checkpoint.files, checkpoint.folder, Folders.RESUME)
+        # On the same number of devices, a rank reads no rows but those that it wrote.
+        is_same_gang = len(checkpoint.events) == len(devices)
+        readers = {
+            wanted: devices[rank]
+            for wanted, file in zip(inputs, checkpoint.files, strict=True)
+            if is_same_gang and not claim.config.get("script")
+            if (rank := rank_of_shard(file.name)) is not None and rank < len(devices)
+        }
+        if damaged := await _deliver(context.storage, devices, inputs, readers):
             faults.append((checkpoint, _first(damaged)))
-            await together(*(host.actor.discard.remote([Folders.RESUME]) for host in hosts))
+            await together(
+                *(host.actor.discard.remote([Folders.RESUME]) for host in hosts_of(devices))
+            )
             continue
         for newer, why in faults:
             await retry_db(partial(checkpoints.drop_damaged, job_id, claim.attempt, newer, why))
@@ -119,8 +136,11 @@ async def _newest_whole(
     return None
 
 
-def _checkpoint_inputs(files: list[FileInfo], stored: str, folder: str) -> list[Input]:
-    return [Input(_below(folder, file), f"{stored}/{file.name}", verify=True) for file in files]
+def _checkpoint_inputs(job_id: str, files: list[FileInfo], stored: str, folder: str) -> list[Input]:
+    return [
+        Input(_below(folder, file), layout.checkpoint_file(job_id, stored, file), verify=True)
+        for file in files
+    ]
 
 
 def _below(folder: str, file: FileInfo) -> FileInfo:
@@ -131,12 +151,20 @@ def _first(damaged: dict[Input, str]) -> str:
     return next(iter(damaged.values()))
 
 
-async def _deliver(storage: Storage, hosts: list[Device], inputs: list[Input]) -> dict[Input, str]:
-    """Put the files on every host. Gives those that are damaged in the storage, and how."""
+async def _deliver(
+    storage: Storage,
+    devices: list[Device],
+    inputs: list[Input],
+    readers: dict[Input, Device] | None = None,
+) -> dict[Input, str]:
+    """Put each file on every node, or on that of its one reader.
+
+    Gives those that are damaged in the storage, and how.
+    """
     damaged: dict[Input, str] = {}
 
     async def to(host: Device) -> None:
-        missing = inputs
+        missing = [each for each in inputs if (readers or {}).get(each, host).node == host.node]
         while missing and (missing := await host.actor.gather.remote(missing)):
             # A file that is wanted under several names is sent once; the node's cache has it then.
             twins = defaultdict(list)
@@ -151,7 +179,7 @@ async def _deliver(storage: Storage, hosts: list[Device], inputs: list[Input]) -
                 missing += others
 
     # Every node finishes before an error is raised, so that none still writes afterwards.
-    for result in await asyncio.gather(*map(to, hosts), return_exceptions=True):
+    for result in await asyncio.gather(*map(to, hosts_of(devices)), return_exceptions=True):
         if isinstance(result, BaseException):
             raise result
     return damaged

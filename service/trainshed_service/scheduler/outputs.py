@@ -5,6 +5,7 @@ delete anyway is skipped, and on slow storage so is any that a newer one can sta
 """
 
 import asyncio
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from trainshed_core.errors import JobError
 from trainshed_core.protocol import ArtifactSnapshot, CheckpointPart, FileInfo
 from trainshed_core.schemas.jobs import State
 from trainshed_core.storage import CHUNK_BYTES
+from trainshed_core.tensor_files import is_shard
 from trainshed_service import layout
 from trainshed_service.housekeeping import empty_trash
 from trainshed_service.scheduler.context import SchedulerContext, retry_db, together
@@ -78,9 +80,20 @@ class Collector:
         """The hashes of the contents that were stored or put back in this attempt."""
         self._earlier: set[str] = set()
         """Those of all that earlier attempts stored."""
+        self._shards: set[str] = set()
+        """The hashes of the last checkpoint's shards, which were stored or verified just then."""
+        self._has_shards = False
+        """Until a job has any, it pays for no look at its stored shards."""
+        self._interim: str | None = None
+        """The folder of the last checkpoint, if that is an interim one."""
 
-    async def begin(self) -> None:
-        """Call it once the inputs are in place, and before the ranks start."""
+    async def begin(self, verified: Iterable[FileInfo] = ()) -> None:
+        """Call it once the inputs are in place, and before the ranks start.
+
+        `verified` are the files of the checkpoints that the attempt starts from.
+        """
+        self._shards = _shard_hashes(verified)
+        self._has_shards = bool(self._shards)
         artifacts: list[FileInfo] = []
         if self._claim.attempt:
             files, job_id = self._context.store.files, self._claim.job_id
@@ -213,6 +226,9 @@ class Collector:
         files = [file for part in parts for file in part.files]
         if not all(_is_inside(file.name) for file in files):
             raise JobError("a checkpoint's files must lie inside its folder")
+        if not all(re.fullmatch("[0-9a-f]{64}", f.sha256) for f in (*files, *waiting.artifacts)):
+            raise JobError("a checkpoint's files must each come with their SHA-256")
+        shards, interim = _shard_hashes(files), first.interim and not first.best
         checkpoint = StoredCheckpoint(
             iteration=first.at.iteration,
             epoch=first.at.epoch,
@@ -230,9 +246,7 @@ class Collector:
         recording = False
         try:
             began = time.monotonic()
-            for device, part in zip(self._devices, parts, strict=True):
-                moves = {f"{part.folder}/{f.name}": f"{folder}/{f.name}" for f in part.files}
-                await self._fetch(device, moves)
+            await self._store_files(parts, folder)
             await self._store_contents(waiting.artifacts)
             self._seconds, recording = time.monotonic() - began, True
             await retry_db(
@@ -240,7 +254,13 @@ class Collector:
                 *(claim.job_id, checkpoint, rules["keep_last"], rules["keep_every"]),
                 artifacts=waiting.artifacts,
                 note=note if skipped else None,
+                interim=interim,
+                replaces=self._interim,
             )
+            self._interim = folder if interim else None
+            if shards or self._has_shards:
+                self._shards, self._has_shards = shards, True
+                await self._remove_unused_shards()
         except asyncio.CancelledError:
             # A cancelled call to the database goes on in its thread, and may yet record it.
             clearing = asyncio.create_task(self._clear_up(None if recording else folder))
@@ -253,6 +273,29 @@ class Collector:
             raise
         context.jobs[claim.job_id].failure_streak = 0
         context.changed(claim.job_id)
+
+    async def _store_files(self, parts: list[CheckpointPart], folder: str) -> None:
+        """All but the shards that the storage has."""
+        job_id, present = self._claim.job_id, set[str]()
+        if self._shards:
+            names = await asyncio.to_thread(self._context.storage.names_in, layout.shards(job_id))
+            present = self._shards.intersection(names)
+        for device, part in zip(self._devices, parts, strict=True):
+            moves = {}
+            for file in part.files:
+                if not (is_shard(file.name) and file.sha256 in present):
+                    path = layout.checkpoint_file(job_id, folder, file)
+                    moves[f"{part.folder}/{file.name}"] = path
+                    present |= _shard_hashes([file])
+            await self._fetch(device, moves)
+
+    async def _remove_unused_shards(self) -> None:
+        """Not through the trash: the same shard may be stored again before that is emptied."""
+        storage, folder = self._context.storage, layout.shards(self._claim.job_id)
+        used = await retry_db(self._context.store.files.shard_hashes, self._claim.job_id)
+        with suppress(OSError):  # The next checkpoint tries again.
+            for name in set(await asyncio.to_thread(storage.names_in, folder)) - used:
+                await asyncio.to_thread(storage.remove, f"{folder}/{name}")
 
     async def _clear_up(self, folder: str | None) -> None:
         """After the attempt was cut off: let its node finish the file in hand, and remove it.
@@ -319,6 +362,7 @@ def remove_unrecorded(context: SchedulerContext, job_id: str) -> set[str]:
             PurePosixPath(checkpoint.folder).name for checkpoint in store.checkpoints.of(job_id)
         },
         layout.artifacts(job_id): store.files.artifact_hashes(job_id),
+        layout.shards(job_id): store.files.shard_hashes(job_id),
     }
     for folder, names in recorded.items():
         for name in set(context.storage.names_in(folder)) - names:
@@ -337,3 +381,7 @@ def _by_name(files: Iterable[FileInfo]) -> Artifacts:
 
 def _hashes(files: Iterable[FileInfo]) -> set[str]:
     return {file.sha256 for file in files}
+
+
+def _shard_hashes(files: Iterable[FileInfo]) -> set[str]:
+    return {file.sha256 for file in files if is_shard(file.name)}

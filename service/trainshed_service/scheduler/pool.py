@@ -251,3 +251,8 @@ def _group(shape: Shape, selectors: list[dict[str, str]]) -> PlacementGroup:
         [bundle] * len(selectors), "PACK", bundle_label_selector=selectors
     )
     return group
+
+
+def hosts_of(devices: list[Device]) -> list[Device]:
+    """The first device on each node. Its actor moves the files of all the node's ranks."""
+    return list({device.node: device for device in reversed(devices)}.values())[::-1]

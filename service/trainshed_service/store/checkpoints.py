@@ -10,6 +10,7 @@ from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 from trainshed_core.at import At, Operation
 from trainshed_core.protocol import FileInfo
 from trainshed_core.schemas.jobs import Checkpoint
+from trainshed_core.tensor_files import stored_size
 from trainshed_service.errors import NotFound
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
@@ -51,7 +52,7 @@ class StoredCheckpoint:
             epoch=self.epoch,
             attempt=self.attempt,
             best=self.best,
-            size=sum(file.size for file in self.files),
+            size=stored_size(self.files),
             metrics=self.metrics,
             time=clock.to_datetime(self.time),
         )
@@ -94,8 +95,14 @@ class CheckpointStore:
         keep_every: int | None,
         artifacts: Sequence[FileInfo] = (),
         note: str | None = None,
+        interim: bool = False,
+        replaces: str | None = None,
     ) -> None:
-        """Record `new` with its artifacts, and put those in the trash that it makes needless."""
+        """Record `new` with its artifacts, and put those in the trash that it makes needless.
+
+        An `interim` one is kept beside the last `keep_last`, and is not on the timeline.
+        `replaces` is the folder of the interim one before it.
+        """
         with self._database.write() as connection:
             key = hold_attempt(connection, job_id, new.attempt)
             mine = checkpoints.c.job == key
@@ -114,10 +121,11 @@ class CheckpointStore:
             put_checkpoint_artifacts(connection, key, new.iteration, artifacts)
             reason = "checkpoint, the best so far" if new.best else "checkpoint"
             reason += f"; {note}" if note else ""
-            record(connection, key, new.attempt, "checkpoint", reason, at=new.at)
+            if not interim:
+                record(connection, key, new.attempt, "checkpoint", reason, at=new.at)
 
-            newest = select(checkpoints.c.iteration).where(mine)
-            newest = newest.order_by(checkpoints.c.iteration.desc()).limit(keep_last)
+            newest = select(checkpoints.c.iteration).where(mine, checkpoints.c.folder != replaces)
+            newest = newest.order_by(checkpoints.c.iteration.desc()).limit(keep_last + interim)
             needless = mine & ~checkpoints.c.best & checkpoints.c.iteration.not_in(newest)
             if keep_every:
                 needless &= (checkpoints.c.iteration + 1) % keep_every != 0

@@ -3,13 +3,20 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from msgspec import structs
+from msgspec import convert, structs
 from sqlalchemy import Connection, Table, delete, insert, select
 
 from trainshed_core.protocol import FileInfo
+from trainshed_core.tensor_files import is_shard
 from trainshed_service.store.database import Database
 from trainshed_service.store.ownership import hold_attempt, job_key
-from trainshed_service.store.tables.jobs import checkpoint_artifacts, job_files, jobs, trash
+from trainshed_service.store.tables.jobs import (
+    checkpoint_artifacts,
+    checkpoints,
+    job_files,
+    jobs,
+    trash,
+)
 from trainshed_service.store.timeline import record
 
 FileKind = Literal["artifacts", "init"]
@@ -68,6 +75,15 @@ class FileStore:
             shown = select(job_files.c.sha256).filter_by(job=key, kind="artifacts")
             kept = select(checkpoint_artifacts.c.sha256).filter_by(job=key)
             return set(connection.scalars(shown.union(kept)))
+
+    def shard_hashes(self, job_id: str) -> set[str]:
+        """Of every shard of a kept checkpoint, and of the one that the job starts from."""
+        with self._database.read() as connection:
+            key = job_key(connection, job_id)
+            files = _files(connection, job_files, job=key, kind="init")
+            for listed in connection.scalars(select(checkpoints.c.files).filter_by(job=key)):
+                files += convert(listed, list[FileInfo])
+        return {file.sha256 for file in files if is_shard(file.name)}
 
     def put_artifacts(
         self, job_id: str, attempt: int, files: Sequence[FileInfo], lost: Sequence[str] = ()

@@ -19,8 +19,14 @@ _NEED_A_MATRIX = (initializers.Xavier, initializers.Kaiming, initializers.Orthog
 @torch.no_grad()
 def initialize(model: nn.Module, config: JobConfig) -> None:
     """Apply the config's `initializer`, in the model's order of parameters."""
+    for name, fill in fills_of(model, config).items():
+        fill(name, model.get_parameter(name))
+
+
+def fills_of(model: nn.Module, config: JobConfig) -> dict[str, Fill]:
+    """For each parameter that the config's `initializer` covers, what sets it."""
     if config.initializer is None:
-        return
+        return {}
     if isinstance(config.initializer, list):
         rules = {f"initializer.{i}": rule for i, rule in enumerate(config.initializer)}
     else:
@@ -41,9 +47,7 @@ def initialize(model: nn.Module, config: JobConfig) -> None:
             )
         fills |= dict.fromkeys(names, _fill_of(rule, field))
 
-    for name, parameter in parameters.items():
-        if name in fills:
-            fills[name](name, parameter)
+    return {name: fills[name] for name in parameters if name in fills}
 
 
 def _takes_only_matrices(rule: initializers.Initializer) -> bool:

@@ -17,6 +17,7 @@ from trainshed_core.launch import Folders
 from trainshed_core.protocol import MODEL_FILE, CheckpointPart, Message, Outcome, Progress
 from trainshed_core.results import best_rules
 from trainshed_core.spreadsheets import as_text
+from trainshed_core.tensor_files import MODEL, LocalFolder
 
 EVENTS_FILE = "events.csv"
 LINE_SECONDS = 1
@@ -78,6 +79,10 @@ class Results:
         self._workspace.artifacts.flush_open_files()
         root = self._workspace.root
         files = {EVENTS_FILE: root / EVENTS_FILE}
+        stored = LocalFolder(self._model_folder)
+        if stored.has(MODEL) and MODEL_FILE not in stored.sizes:
+            with (self._model_folder / MODEL_FILE).open("wb") as file:
+                file.writelines(stored.plain_chunks(MODEL))
         if self._model and (self._model_folder / MODEL_FILE).exists():
             files[MODEL_FILE] = self._model_folder / MODEL_FILE
         elif self._model:

@@ -18,6 +18,7 @@ class Saved(Struct, tag=True, frozen=True):
     at: At
     folder: str
     clock: Clock
+    interim: bool
 
 
 FromScript = EventBatch | Media | Progress | Saved | Suspended | Failed

@@ -82,6 +82,7 @@ class CheckpointSender:
             files=[],
             best=is_best,
             metrics=metrics,
+            interim=saved.interim and not is_best,
         )
         self._number += 1
 

@@ -3,13 +3,13 @@
 import math
 from time import monotonic
 
+from trainshed.pacing import Pacing, goes_by_default
 from trainshed.script.channel import Channel
 from trainshed.script.peers import Peers
 from trainshed_core.config.job import Checkpoints
 
-DEFAULT_SECONDS = 60.0
-MAX_SHARE_OF_TIME = 0.02
-"""Checkpoints that nobody asked for take no more than this share of the job's time."""
+GUESSED_SECONDS = 0.2
+"""What a script's checkpoint is taken to cost, until one has been timed."""
 DECISION_SECONDS = 0.05
 MAX_SKIPPED_CALLS = 15
 """Rank 0 decides for all. It tells them how many calls to skip until its next decision, so that a
@@ -22,9 +22,8 @@ class Schedule:
     ) -> None:
         """`done` counts the updates that the restored checkpoint holds."""
         self._config, self._channel, self._peers = config, channel, peers
-        self._by_default = not (
-            config.every_epochs or config.every_iterations or config.every_seconds
-        )
+        self._pacing = Pacing(GUESSED_SECONDS) if goes_by_default(config) else None
+        self._only_by_clock = False
         self._counts = [count for count in (config.every_iterations, config.keep_every) if count]
         self.suspending = False
         """Whether all ranks know that the job ends after the next checkpoint."""
@@ -33,16 +32,24 @@ class Schedule:
         self._skip = 0
         self._calls = 0
         self._decided_at = -math.inf
-        self.taken(done, epoch, seconds=0)
+        self._last_done, self._last_epoch, self._last_time = done, epoch, monotonic()
+
+    def begin(self) -> bool:
+        """Note a checkpoint. Returns, on rank 0, whether it is an interim one."""
+        wanted, self._only_by_clock = self.suspending or not self._only_by_clock, False
+        return self._pacing is not None and self._pacing.begin(wanted=wanted)
 
     def taken(self, done: int, epoch: int, seconds: float) -> None:
-        """Note a checkpoint that holds `done` updates and took `seconds`."""
-        self._last_done, self._last_epoch = done, epoch
-        self._last_time, self._cost = monotonic(), seconds
+        """Note that it holds `done` updates and took `seconds`."""
+        self._last_done, self._last_time = done, monotonic()
+        if not (self._pacing and self._pacing.after_interim):
+            self._last_epoch = epoch
+        if self._pacing:
+            self._pacing.pay(seconds)
         self.validated = False
 
     def due(self, done: int, epoch: int) -> bool:
-        self._calls += 1
+        self._calls, self._only_by_clock = self._calls + 1, False
         if self._skip:
             self._skip -= 1
             return False
@@ -58,9 +65,11 @@ class Schedule:
         config, waited = self._config, monotonic() - self._last_time
         if self.validated or any(done // n > self._last_done // n for n in self._counts):
             return True
-        if self._by_default:
-            is_cheap = self._cost <= MAX_SHARE_OF_TIME * waited
-            return is_cheap and (waited >= DEFAULT_SECONDS or epoch > self._last_epoch)
+        if pacing := self._pacing:
+            if epoch > self._last_epoch and pacing.allows_regular():
+                return True
+            self._only_by_clock = pacing.is_time()
+            return self._only_by_clock
         if (every := config.every_epochs) and epoch // every > self._last_epoch // every:
             return True
         return waited >= (config.every_seconds or math.inf)

@@ -126,7 +126,7 @@ class Session:
         flush_open_files()
         self.reporter.flush()
         at = At(self._clock.epoch, last, self._spec.rank, self._thread, None, Operation.TRAINING)
-        self._channel.send(Saved(at, str(folder), self._clock))
+        self._channel.send(Saved(at, str(folder), self._clock, self._schedule.begin()))
         self._channel.wait_for_release()
         if self._schedule.suspending:
             # No exception, which the script might swallow, or answer by saving a "final" model.

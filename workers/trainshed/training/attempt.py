@@ -15,6 +15,7 @@ from trainshed.training.checkpoints.best import Best
 from trainshed.training.checkpoints.checkpointer import Checkpointer
 from trainshed.training.checkpoints.delivery import Delivery
 from trainshed.training.checkpoints.restorer import CheckpointRestorer
+from trainshed.training.checkpoints.staging import Stager
 from trainshed.training.checkpoints.stateful import Entries, Entry, InFork
 from trainshed.training.checkpoints.triggers import Triggers
 from trainshed.training.checkpoints.writer import Writer
@@ -34,12 +35,11 @@ from trainshed.training.modules import has_forward
 from trainshed.training.optimizers import Optimizers
 from trainshed.training.passes import Pass, SuspendedMidwayError
 from trainshed.training.reducers.choose import Reducers
-from trainshed.training.reducers.fsdp import ShardedModel
 from trainshed.training.reducers.local_steps import LocalSteps
 from trainshed.training.replicas import Replicas
 from trainshed.training.reporter import Reporter
 from trainshed.training.run import RankRun
-from trainshed.training.setup import Job, build_job, shards
+from trainshed.training.setup import Job, build_job
 from trainshed.training.signals import Signals
 from trainshed.training.steps import DefaultStep, OwnStep, TrainStep
 from trainshed.training.validation import Validator, through_step, validates_itself
@@ -130,7 +130,7 @@ class _Attempt:
         # Apart, each rank's step and optimizers are those of a job on one device.
         in_step = collectives.alone() if trains_apart else collectives
         optimizers = self._build_optimizers(job, hooks, in_step, None if trains_apart else signals)
-        ema = Ema(modules, config.ema.decay if config.ema else None, run.rank)
+        ema = Ema(modules, config.ema.decay if config.ema else None)
         run.optimizers = {name: each.optimizer for name, each in optimizers.by_name.items()}
         run.averaged_weights = ema.applied
 
@@ -143,8 +143,16 @@ class _Attempt:
         edits = hooks.job_code_has(
             "on_validation_start", "on_validation_end", "on_epoch_end", "on_train_end"
         )
-        delivery = Delivery(modules.model, ema, replicas, run.rank, may_be_edited=edits)
-        delivery.validated = self._restorer.delivered_weights() if edits else None
+        stager = Stager(self._spec)
+        delivery = Delivery(
+            modules.model,
+            ema,
+            replicas,
+            stager,
+            job.data.fitted,
+            may_be_edited=edits,
+            restored=self._restorer.delivered_weights,
+        )
 
         entries: Entries = {"modes": Entry(modes, per_rank=True)}
         if job_code.anywhere:
@@ -172,7 +180,7 @@ class _Attempt:
             entries["local_steps"] = Entry(local_steps, per_rank=False, in_fork=InFork.ALWAYS)
         self._restorer.restore(entries)
 
-        triggers = Triggers(config.checkpoints, state, signals, self._writer, run.rank)
+        triggers = Triggers(config.checkpoints, state, signals, self._writer, modules, run.rank)
         loop = Loop(
             config=config,
             state=state,
@@ -196,7 +204,7 @@ class _Attempt:
                 entries=entries,
                 delivery=delivery,
                 triggers=triggers,
-                fitted=job.data.fitted,
+                stager=stager,
                 collectives=collectives,
                 reporter=self._reporter,
                 writer=self._writer,
@@ -217,11 +225,10 @@ class _Attempt:
     ) -> Optimizers:
         config, modules = job.config, job.modules
         plans = plan_optimizers(config, modules.named_parameters(), hooks.run.total_iterations)
-        half = job.precision.half
         reducers = Reducers(
             modules.model,
             collectives,
-            ShardedModel(modules, collectives, half) if shards(config, collectives) else None,
+            job.sharded,
             JobCode.of(config),
             reads_gradients=bool(hooks.find("on_before_update")),
             scales_loss=config.precision == "fp16",

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from trainshed.torch_private import copy_each, lerp_each
 from trainshed.training.modules import JobModules
-from trainshed.training.tensors import gather_full, local_shard
+from trainshed.training.tensors import local_shard, sharded_like
 
 
 class Ema:
@@ -19,8 +18,8 @@ class Ema:
     With no decay it keeps nothing, and `applied` changes nothing.
     """
 
-    def __init__(self, modules: JobModules, decay: float | None, rank: int) -> None:
-        self._modules, self._decay, self._rank = modules, decay, rank
+    def __init__(self, modules: JobModules, decay: float | None) -> None:
+        self._modules, self._decay = modules, decay
         self._averages: dict[str, Tensor] = {}
         self._started = self._in_use = False
 
@@ -77,18 +76,13 @@ class Ema:
         return averages, [local_shard(parameters[name]).data for name in names]
 
     def state_dict(self) -> dict[str, Any]:
-        """Every rank must call it. On rank 0 it is whole, and a copy."""
-        averages = {name: gather_full(each, self._rank) for name, each in self._averages.items()}
-        return {"started": self._started, "averages": averages}
+        return {"started": self._started, "averages": dict(self._averages)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._decay is None:
             return
         self._started = state["started"]
         for name, parameter in self._modules.named_parameters().items():
-            if (average := state["averages"].get(name)) is None:
-                continue
-            if isinstance(parameter, DTensor):
-                mesh, placements = parameter.device_mesh, parameter.placements
-                average = distribute_tensor(average, mesh, placements, src_data_rank=None)
-            self._averages[name] = average.to(parameter.device, copy=True)
+            if (average := state["averages"].get(name)) is not None:
+                mine = sharded_like(parameter, average)
+                self._averages[name] = mine.to(parameter.device, copy=True)

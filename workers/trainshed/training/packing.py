@@ -5,12 +5,13 @@ The nesting is JSON, stored as one more tensor of bytes beside the tensors that 
 
 import json
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
+from torch.distributed.tensor import DTensor
 
 from trainshed.torch_private import sparse_parts
 from trainshed_core.errors import JobError
@@ -27,19 +28,24 @@ def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def pack(value: Any, where: str, *, copy: bool = True) -> Tensors:
-    """`where` names the value in errors. Without `copy`, its tensors must be spare CPU copies."""
+    """`where` names the value in errors. Without `copy`, the result has its very tensors."""
     tensors: Tensors = {}
 
-    def keep(tensor: torch.Tensor) -> str:
-        name = str(len(tensors))
-        tensors[name] = copy_to_cpu(tensor) if copy else tensor.contiguous()
+    def keep(tensor: torch.Tensor, name: str | None = None) -> str:
+        name = name or str(len(tensors))
+        tensors[name] = copy_to_cpu(tensor) if copy else tensor
         return name
+
+    def outline_each(items: Iterable[Any], path: str) -> list[Any]:
+        return [outline(item, f"{path}[{index}]") for index, item in enumerate(items)]
 
     def outline(item: Any, path: str) -> Any:
         if isinstance(item, np.generic) and not isinstance(item, str):
             return {"numpy": [keep(torch.from_numpy(np.array(item))), True]}
         if item is None or isinstance(item, bool | int | float | str):
             return item
+        if isinstance(item, DTensor):  # Its name must be the same on all ranks.
+            return {"tensor": keep(item, path)}
         if isinstance(item, torch.Tensor):
             if not item.is_sparse:
                 return {"tensor": keep(item)}
@@ -50,10 +56,10 @@ def pack(value: Any, where: str, *, copy: bool = True) -> Tensors:
             pairs = [(outline(k, path), outline(v, f"{path}[{k!r}]")) for k, v in item.items()]
             return {"dict": pairs}
         if isinstance(item, deque):
-            return {"deque": [[outline(part, path) for part in item], item.maxlen]}
+            return {"deque": [outline_each(item, path), item.maxlen]}
         for kind, collection in _COLLECTIONS.items():
             if isinstance(item, collection):
-                return {kind: [outline(part, path) for part in item]}
+                return {kind: outline_each(item, path)}
         raise JobError(
             f"{path} is of type {type(item).__name__}, which cannot be stored; "
             "use numbers, text, tensors, and lists and dicts of them"
@@ -64,7 +70,7 @@ def pack(value: Any, where: str, *, copy: bool = True) -> Tensors:
     return tensors
 
 
-def unpack(tensors: Tensors) -> Any:
+def unpack(tensors: Mapping[str, Any]) -> Any:
     def build(item: Any) -> Any:
         if not isinstance(item, dict):
             return item

@@ -11,7 +11,7 @@ from trainshed.components.optimizers import prepare_state
 from trainshed.training.packing import copied
 from trainshed.training.reducers.base import Parameters, Reducer
 from trainshed.training.schedules import KEYS, Group, GroupSchedule
-from trainshed.training.tensors import is_ordinary, laid_out_like
+from trainshed.training.tensors import Rows, as_tensor, is_ordinary, laid_out_like
 from trainshed_core.errors import JobError
 
 _STATE_SHAPING_OPTIONS = ("amsgrad", "centered", "momentum")
@@ -172,7 +172,7 @@ class ParameterGroups:
             )
 
     def state_dict(self, reducer: Reducer) -> dict[str, Any]:
-        """Every rank must call it. On rank 0 it is whole, and a copy."""
+        """Every rank must call it. On rank 0 it is whole."""
         saved = self.optimizer.state_dict()
         names = dict(enumerate(self._names_in_order()))
         state = {name: saved["state"][i] for i, name in names.items() if i in saved["state"]}
@@ -237,11 +237,11 @@ def _localizer(name: str, reducer: Reducer) -> Callable[[Any], Any]:
     parameter = reducer.parameters[name]
 
     def local(value: Any) -> Any:
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Rows):
             return copied(value, name)
-        if not value.ndim or value.shape != parameter.shape:
-            return value.clone()
-        part = reducer.local_shard(name, value).clone()
+        if not value.shape or value.shape != parameter.shape:
+            return as_tensor(value).clone()
+        part = reducer.local_shard(name, value)
         whole = is_ordinary(part) and part.shape == parameter.shape
         return laid_out_like(parameter, part) if whole else part
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from trainshed.components.base import Loss
-from trainshed.components.initializers import initialize
+from trainshed.components.initializers import fills_of, initialize
 from trainshed.components.losses import build_loss
 from trainshed.components.models import build_model, recipe
 from trainshed.data.base import Data, DataInfo
@@ -23,9 +23,12 @@ from trainshed.training.checkpoints.loading import some_of
 from trainshed.training.checkpoints.restorer import CheckpointRestorer
 from trainshed.training.collectives import Collectives
 from trainshed.training.forward import explained
+from trainshed.training.materialize import MetaModel
 from trainshed.training.modes import in_eval_mode, prepare_for_training, set_modes
 from trainshed.training.modules import JobModules
 from trainshed.training.precision import Precision
+from trainshed.training.reducers.fsdp import ShardedModel, check_loss
+from trainshed.training.tensors import is_ordinary
 from trainshed.training.validation import validates_itself
 from trainshed.usercode import call_factory
 from trainshed_core.config import JobConfig
@@ -45,9 +48,10 @@ class Job:
     precision: Precision
     listeners: list[Listener]
     step: Step | None
+    sharded: ShardedModel | None
 
 
-def shards(config: JobConfig, collectives: Collectives) -> bool:
+def _shards(config: JobConfig, collectives: Collectives) -> bool:
     return config.operation == "training" and config.sharding == "fsdp" and collectives.size > 1
 
 
@@ -66,7 +70,8 @@ def build_job(
     step = _build_step(config)
     seed_all(config.seed, device)
     precision = Precision(config, device)
-    model = _build_model(config, data, restorer, precision, collectives)
+    model, meta = _build_model(config, data, restorer, precision, collectives)
+    sharded = _set_weights(model, meta, config, data, restorer, precision, collectives)
 
     data.fitted.update(recipe(config, data.info))
     tasks = TaskResolver(
@@ -81,9 +86,11 @@ def build_job(
     loss = None if config.operation == "inference" else build_loss(config, model, tasks, device)
     modules = JobModules(model, loss.module if loss else None)
     if modules.loss is not None:
+        if sharded:
+            check_loss(modules)
         restorer.load_loss(modules.loss)
         collectives.broadcast(list(JobModules(modules.loss).named_tensors().values()))
-    return Job(config, data, modules, tasks, loss, precision, listeners, step)
+    return Job(config, data, modules, tasks, loss, precision, listeners, step, sharded)
 
 
 def _build_step(config: JobConfig) -> Step | None:
@@ -104,11 +111,13 @@ def _build_model(
     restorer: CheckpointRestorer,
     precision: Precision,
     collectives: Collectives,
-) -> nn.Module:
+) -> tuple[nn.Module, MetaModel]:
     model = build_model(config, data.info)
+    meta = MetaModel(model)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         _size_lazy_layers(model, config, data, collectives)
-    initialize(model, config)
+    if not meta:
+        initialize(model, config)
     if config.operation == "training":
         notes = []
         if kept := prepare_for_training(model, config):
@@ -120,15 +129,37 @@ def _build_model(
             )
         if notes and collectives.rank == 0:
             print(*notes, sep="\n")
-    settled = restorer.load_model(model, data.fitted, precision)
+    restorer.widen_model(model, precision)
+    return model, meta
+
+
+def _set_weights(
+    model: nn.Module,
+    meta: MetaModel,
+    config: JobConfig,
+    data: Data,
+    restorer: CheckpointRestorer,
+    precision: Precision,
+    collectives: Collectives,
+) -> ShardedModel | None:
+    """Put the model on its devices, and only then fill it, so that a rank reads only its share."""
+    meta.allocate()
     if config.memory_format == "channels_last":
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    # A model that is to be sharded may not fit one device whole. Sharding moves it in parts.
-    if not shards(config, collectives):
+    shards = _shards(config, collectives)
+    if not shards:  # Sharding moves it in parts, since it may not fit one device whole.
         model.to(collectives.device)
-    if not settled:  # A factory may draw from a generator that is not seeded.
-        collectives.broadcast(list(JobModules(model).named_tensors().values()))
-    return model
+    if not restorer.has_all_weights:  # A factory may draw from a generator that is not seeded.
+        tensors = JobModules(model).named_tensors()
+        collectives.broadcast([t for name, t in tensors.items() if name not in meta.names])
+    sharded = ShardedModel(model, collectives, precision.half) if shards else None
+    loaded = restorer.load_model(model, data.fitted)
+    if meta:
+        meta.fill(fills_of(model, config), loaded)
+        tensors = JobModules(model).named_tensors()
+        drawn = (t for name, t in tensors.items() if name not in loaded and is_ordinary(t))
+        collectives.broadcast(list(drawn))
+    return sharded
 
 
 def _size_lazy_layers(

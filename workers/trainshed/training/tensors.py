@@ -1,12 +1,27 @@
 """Small questions about tensors that several parts of the loop ask."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from trainshed.training.packing import copy_to_cpu
+
+@dataclass(frozen=True, slots=True)
+class StoredRows:
+    """A tensor that was stored in shards. Only the rows that are asked for are read."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    read: Callable[[int, int], Tensor]
+    """Gives the rows from the first number up to the second."""
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return self.read(*rows.indices(self.shape[0])[:2])
+
+
+Rows = Tensor | StoredRows
 
 
 def local_shard(tensor: Tensor) -> Tensor:
@@ -14,13 +29,25 @@ def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def gather_full(tensor: Tensor, rank: int) -> Tensor | None:
-    """On rank 0, a CPU copy of a whole tensor. For a sharded one, every rank must call it."""
-    if isinstance(tensor, DTensor):
-        tensor = tensor.detach().full_tensor()  # type: ignore[attr-defined]
-    if rank != 0:
-        return None
-    return tensor.detach().to("cpu", copy=True) if tensor.is_sparse else copy_to_cpu(tensor)
+def own_rows(tensor: Tensor) -> slice:
+    """Which rows of a sharded tensor this rank holds. FSDP cuts as `torch.chunk` does."""
+    assert isinstance(tensor, DTensor)
+    rank, step = tensor.device_mesh.get_local_rank(), -(-len(tensor) // tensor.device_mesh.size())
+    return slice(min(rank * step, len(tensor)), min((rank + 1) * step, len(tensor)))
+
+
+def sharded_like(model: object, whole: Rows) -> Tensor:
+    """`whole`, spread over the ranks as `model` is. Only this rank's rows are read."""
+    if not isinstance(model, DTensor):
+        return as_tensor(whole)
+    rows = whole[own_rows(model)].to(model.device, copy=True)
+    return DTensor.from_local(
+        rows, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
+    )
+
+
+def as_tensor(whole: Rows) -> Tensor:
+    return whole if isinstance(whole, Tensor) else whole[:]
 
 
 def is_ordinary(tensor: object) -> bool:

@@ -4,23 +4,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import json
+from torch.distributed.tensor import DTensor
 
 from trainshed import generators
 from trainshed.training.checkpoints.delivery import Delivery
-from trainshed.training.checkpoints.files import RANK_FILE, STATE_FILE
+from trainshed.training.checkpoints.files import RANK_STATE, STATE, TRAINING
 from trainshed.training.checkpoints.formats import FORMAT
+from trainshed.training.checkpoints.pretrained import describe_pretrained
+from trainshed.training.checkpoints.staging import StagedFile, Stager
 from trainshed.training.checkpoints.stateful import Entries, recipe_of
 from trainshed.training.checkpoints.triggers import Triggers
 from trainshed.training.checkpoints.writer import Files, Writer
 from trainshed.training.collectives import Collectives
 from trainshed.training.modules import JobModules
-from trainshed.training.packing import copied, pack
+from trainshed.training.packing import pack
 from trainshed.training.reporter import Reporter
 from trainshed.training.state import TrainState
 from trainshed.training.tensors import local_shard
 from trainshed_core.at import At
 from trainshed_core.config import JobConfig
-from trainshed_core.protocol import MODEL_FILE, AttemptSpec, CheckpointPart
+from trainshed_core.errors import JobError
+from trainshed_core.protocol import AttemptSpec, CheckpointPart
+from trainshed_core.tensor_files import MODEL, PRETRAINED_FILE
 
 
 class Checkpointer:
@@ -36,14 +42,14 @@ class Checkpointer:
         entries: Entries,
         delivery: Delivery,
         triggers: Triggers,
-        fitted: dict[str, Any],
+        stager: Stager,
         collectives: Collectives,
         reporter: Reporter,
         writer: Writer,
     ) -> None:
         self._spec, self._config, self._state, self._modules = spec, config, state, modules
         self._entries, self._delivery, self._triggers = entries, delivery, triggers
-        self._fitted, self._collectives = fitted, collectives
+        self._stager, self._collectives = stager, collectives
         self._reporter, self._writer = reporter, writer
         self._number = 0
         self._infinite_at_start = self._not_finite()
@@ -52,7 +58,7 @@ class Checkpointer:
         """Every rank must call it. Takes none and returns False if the weights have diverged."""
         state, is_best = self._state, self._triggers.is_best
         self._writer.wait()
-        self._triggers.before_snapshot()
+        is_interim = self._triggers.before_snapshot()
         ruined = not self._not_finite() <= self._infinite_at_start
         if self._collectives.check_in("a checkpoint", ruined) and not even_if_diverged:
             return False
@@ -65,6 +71,7 @@ class Checkpointer:
             files=[],
             media=self._reporter.media_logged,
             best=is_best,
+            interim=is_interim,
             metrics=dict(state.metrics) if state.validated == state.iteration else {},
         )
         self._writer.start(part, files, barrier=lambda: self._collectives.check_in("a checkpoint"))
@@ -78,24 +85,32 @@ class Checkpointer:
         own["generators"] = generators.to_stored(generators.capture(self._collectives.device))
         shared = {name: e.stateful.state_dict() for name, e in entries if not e.per_rank}
         delivered, training = self._delivery.snapshot()
+        state: dict[str, Any] = {"shared": shared}
+        files = delivered.tensors.files(MODEL)
+        # Whether split files are equal, no rank knows alone. The service stores equal shards once.
+        is_same = training.tensors.plain and training.tensors.plain is delivered.tensors.plain
+        if training is not delivered and not is_same:
+            files |= training.tensors.files(TRAINING)
+        packed = pack(own, "the job's state", copy=False)
+        if sharded := [name for name, tensor in packed.items() if isinstance(tensor, DTensor)]:
+            raise JobError(f"{sharded[0]} is a DTensor, which cannot be stored; use its to_local()")
         if rank != 0:
-            return {RANK_FILE.format(rank): (pack(own, "the job's state"), None)}
-        shared["train_state"] = self._state.state_dict()
-        if self._modules.loss is not None:
-            shared["loss"] = copied(self._modules.loss.state_dict(), "the loss's state_dict()")
-        state = {
-            "format": FORMAT,
-            "seed": self._config.seed,
-            "recipe": recipe_of(self._config),
-            "extras": copied(delivered.extras, "the model's state_dict()"),
-            "training": training,
-            "shared": shared,
-            "ranks": [copied(own, "the job's state")],
-        }
-        return {
-            MODEL_FILE: (delivered.tensors, delivered.metadata(self._fitted)),
-            STATE_FILE: (pack(state, "the checkpoint", copy=False), None),
-        }
+            files |= self._stager.stage(packed, own=True).files(RANK_STATE.format(rank))
+        else:
+            shared["train_state"] = self._state.state_dict()
+            if self._modules.loss is not None:
+                shared["loss"] = self._modules.loss.state_dict()
+            state |= {
+                "format": FORMAT,
+                "seed": self._config.seed,
+                "recipe": recipe_of(self._config),
+                "extras": delivered.extras,
+                "training": training.extras,
+                "ranks": [own],
+            }
+            if pretrained := describe_pretrained(self._modules.model):
+                files[PRETRAINED_FILE] = StagedFile.of(json.encode(pretrained))
+        return files | self._stager.stage(pack(state, "the checkpoint", copy=False)).files(STATE)
 
     @torch.no_grad()
     def _not_finite(self) -> set[str]:

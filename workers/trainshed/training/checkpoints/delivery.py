@@ -1,13 +1,24 @@
 """Which weights a checkpoint delivers as the job's model."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import nn
 
-from trainshed.training.checkpoints.files import Weights, snapshot_weights
+from trainshed.training.checkpoints.files import Weights, weights_of
+from trainshed.training.checkpoints.staging import Staged, Stager
 from trainshed.training.ema import Ema
 from trainshed.training.replicas import Fingerprint, Replicas
+from trainshed.training.tensors import sharded_like
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A copy of this rank's share of the model's `state_dict`."""
+
+    tensors: Staged
+    extras: dict[str, Any]
 
 
 class Delivery:
@@ -19,14 +30,26 @@ class Delivery:
     """
 
     def __init__(
-        self, model: nn.Module, ema: Ema, replicas: Replicas, rank: int, *, may_be_edited: bool
+        self,
+        model: nn.Module,
+        ema: Ema,
+        replicas: Replicas,
+        stager: Stager,
+        fitted: dict[str, Any],
+        *,
+        may_be_edited: bool,
+        restored: Callable[[], Weights],
     ) -> None:
-        """`may_be_edited`: job code runs between a validation and the checkpoint that follows."""
-        self._model, self._ema, self._replicas, self._rank = model, ema, replicas, rank
-        self._may_be_edited = may_be_edited
+        """`may_be_edited`: job code runs between a validation and the checkpoint that follows.
+
+        `restored` gives the delivered weights of the checkpoint that the job resumes from.
+        """
+        self._model, self._ema, self._replicas = model, ema, replicas
+        self._stager, self._fitted = stager, fitted
+        self._may_be_edited, self._restored = may_be_edited, restored
         self._before_validation: Fingerprint | None = None
-        self.validated: Weights | None = None
-        """A copy of the weights that were scored, until the next update."""
+        self._validated: Snapshot | None = None
+        """The weights that were scored, until the next update."""
 
     def before_validation(self) -> None:
         if self._may_be_edited:
@@ -40,36 +63,44 @@ class Delivery:
     def keep_validated(self) -> None:
         """Call while the model has the weights that were scored."""
         if self._may_be_edited:
-            self.validated = snapshot_weights(self._model, self._rank)
+            self._validated = self._copy(weights_of(self._model))
 
     def forget(self) -> None:
-        self.validated = self._before_validation = None
+        self._validated = self._before_validation = None
 
-    def snapshot(self) -> tuple[Weights, dict[str, Any]]:
-        """The weights to deliver, and by name those of the training weights that differ."""
-        training = snapshot_weights(self._model, self._rank)
-        delivered = self.validated
-        if delivered is None and self._ema.enabled:
+    def snapshot(self) -> tuple[Snapshot, Snapshot]:
+        """The weights to deliver, and those that train. They share the files that are equal."""
+        delivered = self._validated
+        if delivered is None:
             with self._ema.applied():
-                delivered = snapshot_weights(self._model, self._rank)
-        if delivered is None or self._rank != 0:
-            return training, {}
-        stored = delivered.by_every_name()
-        return delivered, {
-            name: value.clone() if name in training.tied else value
-            for name, value in training.by_every_name().items()
-            if name in training.extras or not _same(value, stored.get(name))
+                delivered = self._copy(weights_of(self._model))
+            if not self._ema.enabled:
+                return delivered, delivered
+        return delivered, self._copy(weights_of(self._model), like=delivered.tensors)
+
+    def _copy(
+        self, weights: Weights, like: Staged | None = None, kinds: Weights | None = None
+    ) -> Snapshot:
+        """`kinds` has the tensors that tell what is frozen, if `weights` does not."""
+        frozen = {
+            name: "frozen" if isinstance(tensor, nn.Parameter) else "buffers"
+            for name, tensor in (kinds or weights).tensors.items()
+            if not tensor.requires_grad
         }
+        metadata = weights.metadata(self._fitted)
+        staged = self._stager.stage(weights.tensors, metadata, frozen=frozen, like=like)
+        return Snapshot(staged, weights.extras)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"before_validation": self._before_validation, "kept": self.validated is not None}
+        return {"before_validation": self._before_validation, "kept": self._validated is not None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """`validated` must have been set to the checkpoint's weights before."""
         self._before_validation = state["before_validation"]
-        if not state["kept"]:
-            self.validated = None
-
-
-def _same(tensor: torch.Tensor, other: torch.Tensor | None) -> bool:
-    return other is not None and tensor.dtype == other.dtype and torch.equal(tensor, other)
+        if state["kept"]:
+            own, stored = weights_of(self._model), self._restored()
+            tensors = {
+                name: sharded_like(own.tensors.get(name), stored.tensors[name])
+                for name in own.tensors | stored.tensors  # In the model's order.
+                if name in stored.tensors
+            }
+            self._validated = self._copy(replace(stored, tensors=tensors), kinds=own)

@@ -11,7 +11,7 @@ FORMAT = 2
 format, seed
 recipe      the parts of the config that decide whether a fork may take `module_state` and `step`
 extras      what the delivered model's `state_dict` has beside dense tensors
-training    the tensors in which the model that trains differs from the delivered one
+training    the same of the model that trains
 shared      by name, the state of each object that is the same on all ranks
 ranks       for rank 0, by name, the state of its own objects; the others have a file each
 """
@@ -36,7 +36,7 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         "seed": state["seed"],
         "recipe": None,
         "extras": state["extras"],
-        "training": {},
+        "training": state["extras"],
         "shared": {"train_state": train_state, "optimizers": {SOLE_OPTIMIZER: optimizer}},
         "ranks": [
             {

@@ -8,6 +8,7 @@ from torch import nn
 from trainshed.torch_private import buffer_slots
 from trainshed.training.modules import set_buffer
 from trainshed.training.precision import Precision
+from trainshed.training.tensors import Rows, sharded_like
 from trainshed_core.errors import JobError
 
 
@@ -51,6 +52,9 @@ def load_weights(
                 f'init_from: "{name}" has shape {shapes} in this model. Use the same model, or '
                 f"give the changed layer a new name{also}"
             )
+    for name, value in stored.items():
+        if isinstance(value, Rows):
+            stored[name] = sharded_like(own.get(name), value)
     missing, unexpected = model.load_state_dict(stored, strict=False)
     if (missing or unexpected) and not (partly and len(missing) < len(own)):
         difference = f"lacks {some_of(missing)} and has {some_of(unexpected)} besides"
@@ -65,6 +69,7 @@ def load_weights(
 
 def _fit_buffers(model: nn.Module, stored: dict[str, Any]) -> None:
     """A buffer may get its shape from the data, as those of quantization's observers do."""
+    device = next((parameter.device for parameter in model.parameters()), None)
     modules = dict(model.named_modules(remove_duplicate=False))
     for path, value in stored.items():
         parent, _, name = path.rpartition(".")
@@ -74,7 +79,7 @@ def _fit_buffers(model: nn.Module, stored: dict[str, Any]) -> None:
         if not buffer_slots(module).get(name):
             continue
         if (own := getattr(module, name)) is None:
-            set_buffer(model, path, value.clone())
+            set_buffer(model, path, value.to(device, copy=True))
         elif not nn.parameter.is_lazy(own) and own.shape != value.shape:
             set_buffer(model, path, value.to(own, copy=True))
 

@@ -1,6 +1,7 @@
 """What an attempt starts from: nothing, its own checkpoint, or another job's."""
 
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -58,25 +59,40 @@ class CheckpointRestorer:
         """Whether this job has made an update, in any attempt."""
         return self.resumed or self.state.iteration > self._iteration
 
-    def delivered_weights(self) -> Weights | None:
-        """In a resumed job, those of the checkpoint's model file."""
-        return self._checkpoint.weights() if self._checkpoint and self.resumed else None
+    @property
+    def has_all_weights(self) -> bool:
+        return self._checkpoint is not None and not self._fine_tunes
 
-    def load_model(self, model: nn.Module, fitted: dict[str, Any], precision: Precision) -> bool:
-        """Returns whether that settled all its weights. `fitted` is what this job's data gave."""
+    def delivered_weights(self) -> Weights:
+        """Those of the checkpoint's model file."""
+        assert self._checkpoint is not None
+        return self._checkpoint.weights()
+
+    def widen_model(self, model: nn.Module, precision: Precision) -> None:
+        """Give its weights the types that they were trained in. Call it before sharding."""
+        if self.has_all_weights:
+            widen_like(model, self._stored_weights, precision)
+
+    def load_model(self, model: nn.Module, fitted: dict[str, Any]) -> set[str]:
+        """Returns the names of the tensors that it has set. `fitted` is what this job's data gave.
+
+        Of a sharded model, each rank reads its own rows.
+        """
         if self._checkpoint is None:
-            return False
-        stored = self._checkpoint.weights().by_every_name()
-        if self._saved:
-            stored |= self._saved["training"]
-        before, partly = self.fitted or {}, self._fine_tunes
-        if not partly:
-            widen_like(model, stored, precision)
+            return set()
+        before, partly, stored = self.fitted or {}, self._fine_tunes, self._stored_weights
+        del self._stored_weights  # So that its files are unmapped at the end of this call.
         resized = partly and any(before.get(key) != fitted.get(key) for key in _SIZES)
         left = load_weights(model, stored, resumed=self.resumed, partly=partly, resized=resized)
         if left and self._rank == 0:
             print(f"init_from: these have no match there and start new: {', '.join(left)}")
-        return not left
+        return model.state_dict().keys() - left
+
+    @cached_property
+    def _stored_weights(self) -> dict[str, Any]:
+        assert self._checkpoint is not None
+        weights = self._checkpoint.training_weights() if self._saved else self._checkpoint.weights()
+        return weights.by_every_name()
 
     def load_loss(self, loss: nn.Module) -> None:
         """A job that starts from another takes the weights of its loss, if they fit its own."""

@@ -10,7 +10,10 @@ from trainshed_core.config import JobConfig
 
 class Stateful(Protocol):
     def state_dict(self) -> Any:
-        """Every rank calls it at the same point. It returns what `packing` can store."""
+        """Every rank calls it at the same point. It returns what `packing` can store.
+
+        Its tensors need be no copies: they are staged before training goes on.
+        """
 
     def load_state_dict(self, state: Any, /) -> None: ...
 
@@ -28,7 +31,10 @@ class InFork(Enum):
 class Entry:
     stateful: Stateful
     per_rank: bool
-    """Whether each rank has a state of its own. If not, rank 0's is stored, and must be a copy."""
+    """Whether each rank has a state of its own. If not, rank 0's is stored.
+
+    A shared state may hold `DTensor`s. They come back as `StoredRows`, for `sharded_like`.
+    """
     in_fork: InFork = InFork.NEVER
     for_new_ranks: bool = True
     """Whether a rank that the checkpoint's gang did not have takes rank 0's state."""

@@ -3,14 +3,16 @@
 import math
 from time import monotonic
 
+from trainshed.pacing import Pacing, goes_by_default
 from trainshed.training.checkpoints.writer import Writer
+from trainshed.training.modules import JobModules
 from trainshed.training.signals import Signals
 from trainshed.training.state import TrainState
+from trainshed.training.tensors import local_shard
 from trainshed_core.config.job import Checkpoints
 
-DEFAULT_SECONDS = 60.0
-MAX_SHARE_OF_TIME = 0.02
-"""Checkpoints that nobody asked for take no more than this share of the job's time."""
+_TRAINED_BYTES_A_SECOND, _FROZEN_BYTES_A_SECOND = 300e6, 5e9
+"""A guess at how fast weights are checkpointed, the trained ones with their optimizer's state."""
 
 
 class Triggers:
@@ -19,18 +21,22 @@ class Triggers:
     """
 
     def __init__(
-        self, config: Checkpoints, state: TrainState, signals: Signals, writer: Writer, rank: int
+        self,
+        config: Checkpoints,
+        state: TrainState,
+        signals: Signals,
+        writer: Writer,
+        modules: JobModules,
+        rank: int,
     ) -> None:
         self._config, self._state, self._signals = config, state, signals
         self._writer, self._rank = writer, rank
-        self._by_default = not (
-            config.every_epochs or config.every_iterations or config.every_seconds
-        )
-        self._seconds = DEFAULT_SECONDS if self._by_default else config.every_seconds or math.inf
+        self._pacing = Pacing(_guess_seconds(modules)) if goes_by_default(config) else None
         self._counts = [count for count in (config.every_iterations, config.keep_every) if count]
-        self._counted = False
+        self._counted = self._asked = False
         self._last_time = monotonic()
-        self._snapshot_seconds = 0.0
+        self._unpaid_seconds: float | None = None
+        """How long the last snapshot took, until its writing has been timed too."""
         self.is_best = False
         """Whether the weights are the best so far, and no checkpoint has them yet."""
 
@@ -41,26 +47,51 @@ class Triggers:
     def after_update(self) -> None:
         self._writer.check()
         self._counted |= any(self._state.iteration % count == 0 for count in self._counts)
-        if monotonic() - self._last_time >= self._seconds and not self.due:
-            self._ask()
-
-    def before_epoch_end(self) -> None:
-        every = self._config.every_epochs
-        if every and (self._state.epoch + 1) % every == 0:
-            self._counted = True
-        elif self._by_default:
-            self._ask()
-
-    def _ask(self) -> None:
-        cost = self._snapshot_seconds + self._writer.seconds
-        too_soon = cost > MAX_SHARE_OF_TIME * (monotonic() - self._last_time)
-        if self._rank == 0 and not (self._by_default and (too_soon or self._writer.behind())):
+        if self._rank != 0 or self.due:
+            return
+        if self._pacing is None:
+            if monotonic() - self._last_time >= (self._config.every_seconds or math.inf):
+                self._signals.ask_for_checkpoint()
+        elif self._settle() and self._pacing.is_time() and not self._writer.behind():
             self._signals.ask_for_checkpoint()
 
-    def before_snapshot(self) -> None:
-        self._counted = self.is_best = False
+    def before_epoch_end(self) -> None:
+        every, pacing = self._config.every_epochs, self._pacing
+        if every and (self._state.epoch + 1) % every == 0:
+            self._counted = True
+        elif pacing and self._rank == 0:
+            self._writer.check()
+            is_clear = pacing.after_interim or (self._settle() and not self._writer.behind())
+            if is_clear and pacing.allows_regular():
+                self._asked = True
+                self._signals.ask_for_checkpoint()
+
+    def before_snapshot(self) -> bool:
+        """Returns, on rank 0, whether it is an interim checkpoint: only the clock wanted it."""
+        self._settle()
+        ends = self._signals.suspending or self._state.finished
+        wanted = self._counted or self.is_best or self._asked or ends
+        self._counted = self.is_best = self._asked = False
         self._signals.checkpoint_taken()
         self._last_time = monotonic()
+        return self._pacing is not None and self._pacing.begin(wanted=wanted)
 
     def after_snapshot(self) -> None:
-        self._snapshot_seconds = monotonic() - self._last_time
+        self._unpaid_seconds = monotonic() - self._last_time
+
+    def _settle(self) -> bool:
+        """Tell the pacing what the last checkpoint cost. False while that is being written."""
+        if self._writer.is_writing:
+            return False
+        if self._pacing and self._unpaid_seconds is not None:
+            self._pacing.pay(self._unpaid_seconds + self._writer.seconds)
+            self._unpaid_seconds = None
+        return True
+
+
+def _guess_seconds(modules: JobModules) -> float:
+    return sum(
+        local_shard(parameter.detach()).nbytes
+        / (_TRAINED_BYTES_A_SECOND if parameter.requires_grad else _FROZEN_BYTES_A_SECOND)
+        for parameter in modules.named_parameters().values()
+    )

@@ -1,26 +1,22 @@
 """Writes and hashes checkpoints while training goes on."""
 
-import errno
-import os
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from time import perf_counter
+from time import thread_time
 
 import msgspec
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from trainshed.device.artifacts import ArtifactFolder, Copies, sha256_of
 from trainshed.device.backlog import Backlog
 from trainshed.training.checkpoints.inputs import InputRecord
-from trainshed.training.packing import Tensors
+from trainshed.training.checkpoints.staging import StagedFile
 from trainshed.training.reporter import Reporter
 from trainshed_core.protocol import AttemptSpec, CheckpointPart, FileInfo
 
-Files = dict[str, tuple[Tensors, dict[str, str] | None]]
-"""Tensors and metadata, by file name."""
+Files = dict[str, StagedFile]
+"""By name."""
 
 
 class Writer:
@@ -36,7 +32,8 @@ class Writer:
         nodes = spec.nodes or [0] * spec.world_size
         self._is_first_of_node = nodes.index(nodes[spec.rank]) == spec.rank
         self.seconds = 0.0
-        """How long the last one took."""
+        """The processor time that the last one took, without what is spent only once."""
+        self._is_first = True
 
     def record_inputs(self) -> None:
         """Call it once the data is loaded. Raises JobError where a resume finds other inputs."""
@@ -64,36 +61,31 @@ class Writer:
         if self._writing is not None and self._writing.done():
             self.wait()
 
+    @property
+    def is_writing(self) -> bool:
+        return self._writing is not None
+
     def behind(self) -> bool:
         """Whether a checkpoint is still being written or stored."""
         self.check()
-        return self._writing is not None or len(self._backlog) > 0
+        return self.is_writing or len(self._backlog) > 0
 
     def _write(self, part: CheckpointPart, files: Files, copies: Copies | None) -> None:
         folder = Path(part.folder)
         self._backlog.add(folder)
         try:
             paths = self._inputs.save(folder)
-            started = perf_counter()
-            for name, (tensors, metadata) in files.items():
-                paths.append(folder / name)
-                _save(paths[-1], tensors, metadata)
             infos = [FileInfo(path.name, path.stat().st_size, sha256_of(path)) for path in paths]
+            started = thread_time()
+            for name in list(files):
+                file, began = files.pop(name), thread_time()  # Each frees its memory as it goes.
+                infos.append(file.save(folder, name))
+                if self._is_first and file.is_frozen:
+                    started += thread_time() - began
             artifacts = self._artifacts.describe(copies) if copies else None
         except OSError:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        self.seconds = perf_counter() - started
+        self.seconds, self._is_first = thread_time() - started, False
         self._reporter.flush()
         self._reporter.link.send(msgspec.structs.replace(part, files=infos, artifacts=artifacts))
-
-
-def _save(path: Path, tensors: Tensors, metadata: dict[str, str] | None) -> None:
-    try:
-        save_file(tensors, path, metadata)
-    except SafetensorError as error:
-        # It reports the system's errors only as text.
-        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            if f"(os error {code})" in str(error):
-                raise OSError(code, os.strerror(code), str(path)) from error
-        raise

@@ -8,8 +8,7 @@ from torch import nn
 
 from trainshed.components.base import Scalar
 from trainshed.training.collectives import Collectives
-from trainshed.training.packing import copied
-from trainshed.training.tensors import gather_full
+from trainshed.training.tensors import Rows, sharded_like
 
 Parameters = dict[str, nn.Parameter]
 OptimizerState = dict[str, dict[str, Any]]
@@ -56,19 +55,13 @@ class Reducer:
         """Bring every rank's weights up to date."""
 
     def gather_state(self, state: Mapping[str, Mapping[str, Any]]) -> OptimizerState:
-        """On rank 0, a CPU copy of the state as an optimizer of whole parameters has it."""
-        rank = self.collectives.rank
-        return {
-            name: {
-                key: gather_full(x, rank) if isinstance(x, torch.Tensor) else copied(x, key)
-                for key, x in entries.items()
-            }
-            for name, entries in state.items()
-        }
+        """On rank 0, the state as an optimizer of whole parameters has it. It need be no copy."""
+        return {name: dict(entries) for name, entries in state.items()}
 
-    def local_shard(self, name: str, full: torch.Tensor) -> torch.Tensor:
-        """Of a tensor in a parameter's shape, the part that goes with `optimized(name)`."""
-        return full
+    def local_shard(self, name: str, full: Rows) -> torch.Tensor:
+        """A copy of the part that goes with `optimized(name)`, of a tensor in that one's shape."""
+        part = sharded_like(self.parameters[name], full)
+        return part.clone() if part is full else part
 
     def close(self) -> None:
         """Remove its hooks and free its memory."""

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from trainshed.components.base import Scalar
 from trainshed.components.networks import Cnn, Mlp
@@ -33,13 +33,13 @@ class ShardedModel:
     """Shards a model in place, and notes which of its parameters each backward pass reaches."""
 
     def __init__(
-        self, modules: JobModules, collectives: Collectives, half: torch.dtype | None
+        self, model: nn.Module, collectives: Collectives, half: torch.dtype | None
     ) -> None:
         """`half` is the type that the model computes in, and so the one that it is gathered in."""
-        model = self._model = modules.model
-        _check(modules)
+        self._model = model
+        _check(model)
         assert dist.group.WORLD is not None
-        self.mesh = DeviceMesh.from_group(dist.group.WORLD, collectives.device.type)
+        self._mesh = DeviceMesh.from_group(dist.group.WORLD, collectives.device.type)
         self.reached: set[str] = set()
         self._hooked: set[str] = set()
         uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
@@ -55,7 +55,7 @@ class ShardedModel:
     def _shard(self, prefix: str, unit: nn.Module, policy: MixedPrecisionPolicy) -> None:
         own = {name for name, p in unit.named_parameters(prefix) if not isinstance(p, DTensor)}
         sharded: Any = fully_shard(
-            unit, mesh=self.mesh, reshard_after_forward=True, mp_policy=policy
+            unit, mesh=self._mesh, reshard_after_forward=True, mp_policy=policy
         )
         # The objective is divided by the global denominator already, so gradients just add up.
         sharded.set_gradient_divide_factor(1.0)
@@ -126,10 +126,6 @@ class FsdpReducer(Reducer):
     def gradients(self) -> list[torch.Tensor]:
         return [local_shard(gradient) for gradient in super().gradients()]
 
-    def local_shard(self, name: str, full: torch.Tensor) -> torch.Tensor:
-        placements = self.parameters[name].placements  # type: ignore[attr-defined]
-        return distribute_tensor(full, self._sharded.mesh, placements, src_data_rank=None)
-
 
 def _fp32_norms(model: nn.Module, device: torch.device) -> Iterator[tuple[str, nn.Module]]:
     """The normalisation layers that fail on 16-bit weights beside fp32 statistics or inputs."""
@@ -157,8 +153,7 @@ def _units(
             yield path, child
 
 
-def _check(modules: JobModules) -> None:
-    model = modules.model
+def _check(model: nn.Module) -> None:
     if not (handles_unused_parameters() or isinstance(model, Mlp | Cnn)):
         raise _cannot(
             "train a model of your own before torch 2.13, as it could leave a parameter unused",
@@ -170,6 +165,10 @@ def _check(modules: JobModules) -> None:
             raise _cannot(f'split "{name}", which is a single number', "give it the shape (1,)")
         if not parameter.is_contiguous():
             raise _cannot(f'split "{name}", which is not contiguous', "make it so")
+    types = {p.dtype: name for name, p in reversed(parameters.items()) if p.requires_grad}
+    if len(types) > 1:
+        found = " and ".join(f'"{name}" in {dtype}' for dtype, name in types.items())
+        raise _cannot(f"train weights of several types, such as {found}", "give them one type")
     if any(parameter.requires_grad for parameter in sparse_parameters(model)):
         raise _cannot("sum sparse gradients", "build the embeddings with sparse=False")
     for first, second in overlapping(parameters):
@@ -180,7 +179,10 @@ def _check(modules: JobModules) -> None:
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise _cannot(f'keep what max_norm does to the weights of "{name}"', "leave that out")
-    if len(modules.named_parameters()) > len(parameters):
+
+
+def check_loss(modules: JobModules) -> None:
+    if len(modules.named_parameters()) > len([*modules.model.parameters()]):
         raise _cannot("train the loss's own parameters", "put them in the model")
 
 

@@ -18,7 +18,7 @@ from trainshed.torch_private import add_each, copy_each
 from trainshed.training.collectives import Collectives
 from trainshed.training.reducers.base import OptimizerState, Parameters, Reducer
 from trainshed.training.segment import Segment, publish
-from trainshed.training.tensors import laid_out_like
+from trainshed.training.tensors import Rows, as_tensor, laid_out_like
 
 MIN_SLICE = 4096
 """Weights for each rank, below which splitting the update saves nothing."""
@@ -191,10 +191,10 @@ class SharedMemoryReducer(Reducer):
             self._segment.barrier()
         return whole
 
-    def local_shard(self, name: str, full: torch.Tensor) -> torch.Tensor:
+    def local_shard(self, name: str, full: Rows) -> torch.Tensor:
         if not self._sliced:
-            return full
-        return next(piece for piece in self._mine if piece.name == name).of(full)
+            return super().local_shard(name, full)
+        return next(piece for piece in self._mine if piece.name == name).of(as_tensor(full)).clone()
 
 
 def _padded(count: int) -> int:
