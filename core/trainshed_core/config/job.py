@@ -89,8 +89,9 @@ class Best(Section):
 class Checkpoints(Section):
     """When checkpoints are taken and which are kept.
 
-    With no trigger given: at each epoch's end and each minute, but never so often that they slow
-    training. The best checkpoint and one at the job's end are always taken and kept.
+    With no trigger given: at each epoch's end and each minute, and in between every few seconds an
+    interim one, which the next replaces; all within 2% of the job's time. The best checkpoint and
+    one at the job's end are always taken and kept.
     """
 
     every_epochs: Count | None = None

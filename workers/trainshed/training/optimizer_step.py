@@ -210,7 +210,7 @@ class OptimizerStep:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """Every rank must call it. On rank 0 it is whole, and a copy."""
+        """Every rank must call it. On rank 0 it is whole."""
         return self.groups.state_dict(self.reducer) | {"scaler": self._scaler.state_dict()}
 
     def load_state_dict(self, saved: dict[str, Any], *, fork: bool) -> None:
