@@ -139,7 +139,8 @@ def delete_job(store: Store, storage: Storage, job_id: str) -> bool:
 
 
 def delete_sweep(store: Store, storage: Storage, sweep_id: str) -> bool:
-    """Delete an ended sweep and its jobs. Returns whether their data is gone already."""
+    """Delete an ended sweep and its jobs, as `delete_job` does one."""
+    storage.check_removable(layout.JOBS)
     folders = [layout.job(job_id) for job_id in store.sweeps.delete(sweep_id)]
     return _remove_deleted(store, storage, folders, f"sweep {sweep_id}")
 

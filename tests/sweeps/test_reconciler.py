@@ -1,17 +1,20 @@
+import errno
 import math
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.api import NODE, raise_
+from tests.support.api import NODE, problem, raise_
 from tests.support.events import Logged
 from tests.support.sweeps import JOB, RATE, PlayedSweep, grid, validate
 from trainshed_core.at import Operation
 from trainshed_core.config.job import Devices
+from trainshed_core.protocol import MODEL_FILE
 from trainshed_core.schemas.cluster import Cluster
 from trainshed_core.schemas.jobs import State
-from trainshed_service.errors import Unavailable
+from trainshed_service import layout
+from trainshed_service.errors import Conflict, Unavailable
 from trainshed_service.store import trials as trial_store
 from trainshed_service.sweeps import policy, search
 from trainshed_service.sweeps.reconciler import MAX_FAULTS
@@ -287,3 +290,55 @@ def test_neither_the_service_nor_the_client_loads_optuna_unasked():
     modules = "trainshed_service.serve, trainshed_service.app, trainshed_client.cli.running"
     script = f"import sys, {modules}, trainshed_service.sweeps.reconciler; print(*sys.modules)"
     assert "optuna" not in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+def sweep_from(api, source, *rates):
+    return PlayedSweep(api, grid(*rates, parallel=1), init_from={"job": source.id}, epochs=3)
+
+
+def test_a_sweep_outlives_the_job_that_it_starts_from(each_api):
+    source = each_api.start(each_api.submit(**JOB))
+    source.checkpoint(4, b"the start")
+    source.finish()
+    sweep = sweep_from(each_api, source, 1, 2, 3)
+    assert each_api.http.delete(source.path).status_code == 204
+    assert sweep.get()["config"]["init_from"]["checkpoint"] == 4
+
+    keeper = f"/v1/jobs/{sweep.trials()[0]['job']}"
+    each_api.http.post(f"{keeper}/cancel")
+    assert "keeps the checkpoint" in problem(each_api.http.delete(keeper), 409)["detail"]
+    sweep.reconcile()
+    assert each_api.http.delete(keeper).status_code == 204
+    assert sweep.score(lambda _: 1)["counts"]["succeeded"] == 2
+    last = layout.init(sweep.trials()[2]["job"])
+    assert each_api.storage.read(f"{last}/{MODEL_FILE}", 0, 100) == b"the start"
+
+
+def test_a_second_reconciler_makes_no_trial_twice(api):
+    sweep = PlayedSweep(api, grid(1, 2))
+    stale = api.store.trials.standing(sweep.id)
+    sweep.reconcile()
+    with pytest.raises(Conflict):
+        sweep.reconciler._submit(stale, 0)
+    assert sweep.states() == ["queued", "queued"]
+
+
+def test_a_sweep_waits_for_its_storage_and_says_so(api, monkeypatch):
+    source = api.start(api.submit(**JOB))
+    source.checkpoint(4)
+    with monkeypatch.context() as patch:
+        patch.setattr(api.storage, "copy", raise_(OSError(errno.EROFS, "Read-only file system")))
+        sweep = sweep_from(api, source, 1, 2)
+        for _ in range(MAX_FAULTS):
+            sweep.reconcile()
+    assert sweep.get()["reason"] == "waiting for the storage: Read-only file system"
+    assert sweep.score(lambda _: 1)["counts"]["succeeded"] == 2
+
+
+def test_a_sweep_whose_first_weights_are_lost_ends_and_says_so(api):
+    source = api.start(api.submit(**JOB))
+    source.checkpoint(4)
+    api.storage.remove(layout.checkpoints(source.id))
+    ended = sweep_from(api, source, 1, 2).reconcile().reconcile().get()
+    assert ended["state"] == "failed"
+    assert "checkpoint are gone" in ended["reason"]

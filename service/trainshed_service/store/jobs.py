@@ -25,7 +25,7 @@ from trainshed_service.store.paging import read_page
 from trainshed_service.store.states import change, move, set_priority
 from trainshed_service.store.tables.jobs import checkpoints, job_labels, jobs, scale_changes
 from trainshed_service.store.timeline import by_request, record
-from trainshed_service.store.trials import NewTrial, add_trial, reopen_trial
+from trainshed_service.store.trials import NewTrial, add_trial, expect_other_keeper, reopen_trial
 from trainshed_service.store.uploads import use_uploads
 from trainshed_service.store.usage import within_max_priority
 from trainshed_service.store.webhooks import with_notify
@@ -211,6 +211,8 @@ class JobStore:
         with self._holding(job_id) as (connection, row):
             if row.state not in ENDED:
                 raise Conflict(f"job {job_id} is {row.state}; cancel it before you delete it")
+            if row.sweep:
+                expect_other_keeper(connection, row)
             delete_jobs(connection, [row])
 
     @contextmanager

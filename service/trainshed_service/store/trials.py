@@ -112,6 +112,7 @@ class Standing:
     """Its first trials, for as long as none has a value."""
 
 
+_KEYS_OF_START = ("init_from", "init_from.job", "init_from.checkpoint")
 _ROW = select(sweeps).where(sweeps.c.id == bindparam("id"))
 _HELD_ROW = _ROW.with_for_update()
 _OF_SWEEP = trials.c.sweep == bindparam("key")
@@ -184,10 +185,43 @@ def add_trial(connection: Connection, trial: NewTrial, **values: Any) -> int:
     sweep = sweep_row(connection, trial.sweep_id, hold=True)
     if sweep.state not in GOING or sweep.pausing or trial.number >= sweep.trials:
         raise Conflict(f"sweep {sweep.id} takes no further trial")
+    if trial.number < count_submitted(connection, sweep.key):
+        raise Conflict(f"sweep {sweep.id} has its trial {trial.number} already")
+    if "job" in values and has_one_start(sweep.config):
+        _pin_start(connection, sweep, values["job"])
     values |= {"sweep": sweep.key, "number": trial.number, "parameters": trial.parameters}
     blank = {"has_model": False, "reports": [], "steps": 0, "next_iteration": 0}
     connection.execute(insert(trials), values | blank)
     return int(sweep.key)
+
+
+def has_one_start(config: dict[str, Any]) -> bool:
+    """Whether all trials of a sweep with this config start from the same checkpoint."""
+    swept = config["sweep"]["parameters"].keys()
+    return bool(config.get("init_from")) and swept.isdisjoint(_KEYS_OF_START)
+
+
+def _pin_start(connection: Connection, sweep: SweepRow, job_key: int) -> None:
+    """Turn `latest` or `best` into the iteration of which the first trial's job has a copy.
+
+    Later trials take their files from that copy once the source has dropped its own.
+    """
+    config = connection.execute(select(jobs.c.config).where(jobs.c.key == job_key)).scalar_one()
+    if config["init_from"] != sweep.config["init_from"]:
+        pinned = sweep.config | {"init_from": config["init_from"]}
+        connection.execute(update(sweeps).where(sweeps.c.key == sweep.key), {"config": pinned})
+
+
+def expect_other_keeper(connection: Connection, job: Row[*tuple[Any, ...]]) -> None:
+    """Before a trial's job is deleted: its sweep may have no other copy of where trials start."""
+    sweep = sweep_row(connection, job.sweep)
+    others = exists().where(jobs.c.sweep == job.sweep, jobs.c.key != job.key)
+    is_needed = sweep.state not in ENDED and has_one_start(sweep.config)
+    if is_needed and not connection.scalar(select(others)):
+        raise Conflict(
+            f"job {job.id} keeps the checkpoint that the trials of sweep {sweep.id} start from; "
+            "wait for its next trial, or cancel the sweep"
+        )
 
 
 def reopen_trial(connection: Connection, job_key: int) -> None:

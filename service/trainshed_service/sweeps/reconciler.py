@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trainshed_core.config.problems import ConfigError
@@ -18,7 +19,7 @@ from trainshed_service import submission
 from trainshed_service.backend import Backend
 from trainshed_service.errors import Conflict, DiskFull, Invalid, NotFound, Unavailable
 from trainshed_service.housekeeping import empty_trash
-from trainshed_service.store.trials import GOING, NewTrial, OpenTrial, Standing
+from trainshed_service.store.trials import GOING, NewTrial, OpenTrial, Standing, has_one_start
 from trainshed_service.sweeps import policy, values
 
 if TYPE_CHECKING:
@@ -115,8 +116,12 @@ class Reconciler:
             if any(trial.job_state in ENDED for trial in sweep.open):
                 return  # Another has just ended, which starts the next pass.
         plan = policy.plan(sweep, policy.room_for(sweep.devices, self._backend.scheduler.cluster))
-        for number in range(sweep.submitted, sweep.submitted + plan.start):
-            self._submit(sweep, number)
+        try:
+            self._submit_next(sweep, plan.start)
+        except OSError as error:  # A fault of the machine ends no sweep, as it ends no job.
+            self._searches.pop(sweep_id, None)
+            why = error.strerror or type(error).__name__
+            plan = policy.Plan(State.RUNNING, f"waiting for the storage: {why}")
         if ended:
             empty_trash(self._store, self._backend.storage)
         if (plan.state, plan.reason) != (sweep.state, sweep.reason):
@@ -156,6 +161,12 @@ class Reconciler:
         if search and not search.finish(trial.number, outcome.state, outcome.value):
             del self._searches[sweep.id]
 
+    def _submit_next(self, sweep: Standing, count: int) -> None:
+        for number in range(sweep.submitted, sweep.submitted + count):
+            self._submit(sweep, number)
+            if has_one_start(sweep.config):  # The first trial's job has pinned the checkpoint.
+                sweep = replace(sweep, config=self._store.trials.standing(sweep.id).config)
+
     def _submit(self, sweep: Standing, number: int) -> None:
         search = self._search(sweep)
         if search and sweep.settings.sampler != "grid":
@@ -169,7 +180,8 @@ class Reconciler:
         try:
             config = trial_values(sweep.config | {"name": name}, parameters)
             job = submission.submit_trial(self._backend, config, trial, sweep.owner)
-        except (ConfigError, Invalid) as error:
+        except (ConfigError, Invalid, Conflict) as error:
+            # Where the conflict is that the sweep takes no such trial, this raises it again.
             self._store.trials.refuse(trial, str(error))
             if search:
                 search.finish(number, TrialState.FAILED, None)

@@ -11,6 +11,7 @@ from trainshed_service import submission
 from trainshed_service.api.callers import Caller
 from trainshed_service.backend import Backend
 from trainshed_service.store.jobs import Idempotency
+from trainshed_service.sweeps.reconciler import Reconciler
 
 
 def submit(
@@ -28,7 +29,12 @@ def submit(
         raise error.with_lines(lines) from None
     if dry_run:
         return sweeps.preview(config, caller.name)
-    return sweeps.create(config, example.devices.model_dump(mode="json"), idempotency, caller.name)
+    sweep = sweeps.create(config, example.devices.model_dump(mode="json"), idempotency, caller.name)
+    if example.init_from is None:
+        return sweep
+    # Its first trial copies the checkpoint before we answer, so the source may go right after.
+    Reconciler(backend).reconcile([sweep.id])
+    return sweeps.get(sweep.id, caller.acts_for)
 
 
 def _settled(
@@ -45,6 +51,4 @@ def _settled(
     config = values | {"sweep": settings.model_dump(mode="json")}
     if example.notify:
         config["notify"] = example.notify.model_dump(mode="json")
-    if example.init_from and not any(key.startswith("init_from") for key in settings.parameters):
-        config["init_from"] = example.init_from.model_dump(mode="json")  # It names an iteration.
     return config, example
