@@ -38,7 +38,12 @@ class S3:
         bucket, _, key = prefix.partition("/")
         markers: dict[str, str] = {}
         while True:
-            page = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key, **markers)
+            try:
+                page = self._fs.call_s3(
+                    "list_multipart_uploads", Bucket=bucket, Prefix=key, **markers
+                )
+            except FileNotFoundError:  # Some servers answer NoSuchUpload for an empty list.
+                return
             for upload in page.get("Uploads", []):
                 if begun_before is None or upload["Initiated"] < begun_before:
                     with suppress(FileNotFoundError):

@@ -121,3 +121,11 @@ def test_a_bucket_that_forbids_deleting_keeps_the_job(bucket, tmp_path, monkeypa
         monkeypatch.setattr(api.storage._fs, "rm_file", raise_(PermissionError("Access Denied")))
         assert "denies" in problem(api.http.delete(job.path), 507)["detail"]
         assert api.http.get(f"{job.path}/model").content == b"weights"
+
+
+def test_a_server_that_calls_an_empty_list_of_uploads_missing_is_no_fault(
+    storage, monkeypatch, caplog
+):
+    monkeypatch.setattr(storage._fs, "call_s3", raise_(FileNotFoundError("NoSuchUpload")))
+    housekeeping.clear_at_start(storage)
+    assert "could not" not in caplog.text
