@@ -59,7 +59,9 @@ def test_a_job_at_its_quota_says_so_and_holds_nobody_up():
 
 def test_a_waiting_job_says_that_it_is_at_max_priority():
     result = decide([of("ann", "a")], [of("bob", "r", held={"n": 1})], ann=Account(max_priority=0))
-    assert result.wait["a"] == "waiting for 1 cpu device; it is at ann's max_priority of 0"
+    assert result.wait["a"] == (
+        "waiting for 1 cpu device; number 1 in the queue; it is at ann's max_priority of 0"
+    )
 
 
 def test_an_elastic_job_starts_and_grows_within_its_quota():

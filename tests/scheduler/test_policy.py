@@ -29,7 +29,8 @@ def decide(queued, running=(), **nodes):
 
 def test_a_job_gets_all_its_devices_or_none():
     result = decide([job("a", 2)], [job("r", 1, held={"n": 1})], n=2)
-    assert (result.start, result.wait) == ({}, {"a": "waiting for 2 cpu devices"})
+    assert result.start == {}
+    assert result.wait == {"a": "waiting for 2 cpu devices; number 1 in the queue"}
 
 
 def test_a_gang_is_packed_on_as_few_nodes_as_fit():

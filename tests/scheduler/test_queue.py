@@ -142,7 +142,7 @@ def test_places_follow_the_queue(start_scheduler):
     rig.wait(first, "queued", "number 2 in the queue")
     rig.ranks(running)[0].send(Finished("done"))
     rig.wait(second, "running")
-    until(lambda: rig.job(first).reason == "waiting for 1 cpu device")
+    until(lambda: rig.job(first).reason == "waiting for 1 cpu device; number 1 in the queue")
 
 
 def test_a_pass_neither_reads_nor_plans_nor_explains_the_whole_queue(start_scheduler, monkeypatch):

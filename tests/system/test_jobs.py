@@ -183,7 +183,8 @@ def test_jobs_share_the_devices_and_a_large_one_is_not_starved(service):
 
     service.call("POST", f"/v1/jobs/{first}/cancel")
     wait_until(lambda: not service.devices(first))
-    wait_until(lambda: service.job(large)["reason"] == "waiting for 2 cpu devices")
+    waiting = "waiting for 2 cpu devices; number 1 in the queue"
+    wait_until(lambda: service.job(large)["reason"] == waiting)
     service.call("POST", f"/v1/jobs/{second}/cancel")
     service.wait(large, "running")
     assert service.job(small)["state"] == "queued"

@@ -147,8 +147,7 @@ def wait_reason(
     if place is None or place > MAX_PLACE:
         parts.append(f"at least {MAX_PLACE} jobs are ahead in the queue")
     else:
-        if place > 1:
-            parts.append(f"number {place} in the queue")
+        parts.append(f"number {place} in the queue")
         if reserved_for:
             parts.append(f"the idle devices are reserved for job {reserved_for}")
     if job.priority == account.max_priority:
