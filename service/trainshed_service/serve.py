@@ -30,7 +30,10 @@ HOUSEKEEPING_SECONDS = 600
 
 
 def serve(settings: Settings) -> None:
-    """Until SIGINT or SIGTERM, which makes running jobs checkpoint and queue again."""
+    """Until SIGINT or SIGTERM, which makes running jobs checkpoint and queue again.
+
+    Exits with 1 if any of them lost work by that.
+    """
     logging.basicConfig(format=LOG_FORMAT)
     if settings.ray_address and "://" in settings.ray_address:
         raise CannotStart("--ray-address is the head's own host:port, usually port 6379, not a URL")
@@ -57,7 +60,9 @@ def serve(settings: Settings) -> None:
                 pass
         housekeeping.clear_at_start(storage)
         stack.callback(home.url_file.unlink, missing_ok=True)
-        uvloop.run(_run(settings, token, Store(database), storage, probe, lock, listener))
+        lost = uvloop.run(_run(settings, token, Store(database), storage, probe, lock, listener))
+    if lost:
+        sys.exit(f"error: these jobs lost the work since their last checkpoint: {', '.join(lost)}")
 
 
 @contextmanager
@@ -90,7 +95,8 @@ async def _run(
     probe: str,
     lock: ServiceLock,
     listener: socket.socket,
-) -> None:
+) -> list[str]:
+    """Gives the jobs that lost work when it stopped."""
     stopping = asyncio.Event()
     loop = asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -132,6 +138,7 @@ async def _run(
                 task.result()
     finally:
         await supervisor.stop()
+    return supervisor.lost_work
 
 
 def _announce(settings: Settings, token: str, listener: socket.socket) -> None:

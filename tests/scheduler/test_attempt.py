@@ -152,3 +152,4 @@ def test_a_stop_that_cannot_wait_for_a_checkpoint_says_that_work_is_lost(start_s
     rig.stop()
     rig.wait(job_id, "queued", "its checkpoint of iteration 390 was not stored in time")
     assert f"job {job_id} stored no checkpoint within the stop timeout" in caplog.text
+    until(lambda: rig.lost_work == [job_id])

@@ -28,7 +28,7 @@ from trainshed_service.housekeeping import storage_probe
 from trainshed_service.scheduler import awake, cluster, disks, pool, ray_private, watchdog
 from trainshed_service.scheduler.embedded_cluster import EmbeddedCluster
 from trainshed_service.scheduler.loop import run_scheduler
-from trainshed_service.scheduler.messages import FromScheduler, Seen, Stop, Wake
+from trainshed_service.scheduler.messages import FromScheduler, Seen, Stop, Wake, WorkLost
 from trainshed_service.scheduler.shared_cluster import SharedCluster
 from trainshed_service.settings import Settings
 from trainshed_service.store.database import Database
@@ -177,6 +177,7 @@ class Rig:
     def __init__(self, settings, store, fake_ray):
         self.settings, self.store, self.ray = settings, store, fake_ray
         self.cluster = Cluster(ready=False, may_grow=False)
+        self.lost_work = []
         self.loop = asyncio.new_event_loop()
         self._link, self._theirs = socket.socketpair()
 
@@ -210,6 +211,8 @@ class Rig:
             while body := read_frame(stream):
                 if isinstance(message := msgpack.decode(body, type=FromScheduler), Seen):
                     self.cluster = Cluster.model_validate_json(message.cluster)
+                elif isinstance(message, WorkLost):
+                    self.lost_work = message.job_ids
 
     def wake(self, job_id=None):
         self._link.sendall(frame(Wake(job_id)))

@@ -15,6 +15,7 @@ from tests.support.runs import (
     stateful_config,
     wait_for_iteration,
 )
+from tests.support.scripts import client_of, write
 from tests.support.service import Service, wait_until
 
 
@@ -277,3 +278,14 @@ def test_the_service_may_be_stopped_killed_or_lose_its_database(tmp_path, postgr
 
 def seconds(text):
     return datetime.fromisoformat(text).timestamp()
+
+
+def test_a_stop_that_costs_a_job_its_work_exits_with_1(tmp_path):
+    deaf = "import time, trainshed; trainshed.checkpoint_due(); time.sleep(600)"
+    with Service(tmp_path, stop_timeout_seconds=1) as service, client_of(service) as client:
+        code = write(tmp_path / "code", train=deaf)
+        job_id = client.submit({"code": str(code), "script": {"path": "train.py"}}).id
+        wait_until(lambda: service.job(job_id)["pausable"])
+        service.stop(signal.SIGTERM)
+    assert service.process.returncode == 1
+    assert f"since their last checkpoint: {job_id}" in service.log.read_text()

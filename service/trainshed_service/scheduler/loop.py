@@ -21,6 +21,7 @@ from trainshed_service.scheduler.messages import (
     ToScheduler,
     Wake,
     Watch,
+    WorkLost,
 )
 from trainshed_service.scheduler.pool import ActorSetup
 from trainshed_service.scheduler.scheduler import Scheduler
@@ -148,7 +149,10 @@ class SchedulerLoop:
             attempt.suspend(reason)
         if tasks := [attempt.task for attempt in attempts]:
             await asyncio.wait(tasks, timeout=self._settings.stop_timeout_seconds)
-        if late := [attempt for attempt in attempts if not attempt.task.done()]:
+        late = [attempt for attempt in attempts if not attempt.task.done()]
+        if lost := [attempt.claim.job_id for attempt in late if attempt.training]:
+            self._writer.write(frame(WorkLost(lost)))
+        if late:
             for attempt in late:
                 logger.warning(
                     "job %s stored no checkpoint within the stop timeout, and loses its work "

@@ -43,6 +43,12 @@ class Alive(Struct, tag=True):
     """Sent every few seconds once Ray is up. A scheduler that falls silent is replaced."""
 
 
+class WorkLost(Struct, tag=True):
+    """During a stop, these jobs did not store the checkpoint that they were asked for."""
+
+    job_ids: list[str]
+
+
 class Ended(Struct, tag=True):
     """The scheduler's last message: why it stops."""
 
@@ -50,4 +56,4 @@ class Ended(Struct, tag=True):
 
 
 ToScheduler = Configure | Wake | Watch | Stop
-FromScheduler = Changed | Seen | Alive | Ended
+FromScheduler = Changed | Seen | Alive | WorkLost | Ended

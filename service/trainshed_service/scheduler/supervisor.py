@@ -35,6 +35,7 @@ from trainshed_service.scheduler.messages import (
     ToScheduler,
     Wake,
     Watch,
+    WorkLost,
 )
 from trainshed_service.settings import Settings
 
@@ -68,6 +69,8 @@ class Supervisor:
         self._watch_again = 0.0
         self._failed_starts = 0
         self.launched = asyncio.Event()
+        self.lost_work: list[str] = []
+        """After `stop`, the jobs that it cost their work since their last checkpoint."""
         self.cluster = self._not_ready("Ray is starting")
         self._task = asyncio.create_task(self._keep_alive())
 
@@ -184,6 +187,8 @@ class Supervisor:
                     self._has_devices = bool(self.cluster.devices)
                 case Alive():
                     patience, self._failed_starts = SILENT_SECONDS, 0
+                case WorkLost(job_ids):
+                    self.lost_work = job_ids if self._stopping.is_set() else []
                 case Ended(reason):
                     return reason
 
