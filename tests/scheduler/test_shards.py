@@ -5,24 +5,12 @@ import hashlib
 import pytest
 from msgspec import structs
 
-from tests.support.api import serve_api
 from tests.support.nodes import Gang
 from trainshed_core.errors import JobError
 from trainshed_core.protocol import FileInfo
 from trainshed_service import layout
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
-def api(tmp_path):
-    with serve_api(tmp_path) as served:
-        yield served
 
 
 async def send(gang, iteration, *ranks_shards, sha256=None, **changes):
