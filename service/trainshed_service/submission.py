@@ -71,6 +71,17 @@ def preview(backend: Backend, caller: Caller, values: dict[str, Any]) -> dict[st
     return _pinned(config, _start_of(backend.store, config))
 
 
+def upload_problems(store: Store, caller: Caller, values: dict[str, Any]) -> list[Problem]:
+    """An upload that is private to others is refused as if it were not there."""
+    wanted = find_uploads(values)
+    private = store.uploads.private(set(wanted.values())) if wanted else {}
+    return [
+        Problem(field, NO_SUCH_UPLOAD)
+        for field, sha256 in wanted.items()
+        if not caller.may_use_upload(private.get(sha256))
+    ]
+
+
 def priority_problem(store: Store, caller: Caller, priority: int) -> str | None:
     highest = store.users.account(caller.name).max_priority
     if highest is None or priority <= highest:
@@ -82,13 +93,7 @@ def _allowed(backend: Backend, caller: Caller, values: dict[str, Any]) -> JobCon
     """The config, if it is valid and this caller may submit it."""
     config, store = _checked(backend, values), backend.store
     check_notify(config.notify, backend.settings)
-    wanted = find_uploads(config.model_dump(mode="json"))
-    private = store.uploads.private(set(wanted.values())) if wanted else {}
-    problems = [
-        Problem(field, NO_SUCH_UPLOAD)
-        for field, sha256 in wanted.items()
-        if not caller.may_use_upload(private.get(sha256))
-    ]
+    problems = upload_problems(store, caller, config.model_dump(mode="json"))
     if not problems:  # The refusal names the file's columns, which only its users may see.
         problems += missing_targets(backend.storage, config)
     if "priority" in values and (why := priority_problem(store, caller, config.priority)):

@@ -1,4 +1,7 @@
-"""Posts endings to webhooks, from the API's process, so that no job ever waits for one."""
+"""Posts endings to webhooks, from the API's process, so that no job ever waits for one.
+
+httpx is imported where it is used, so that a service without webhooks starts no slower.
+"""
 
 import asyncio
 import hmac
@@ -8,8 +11,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
-
-import httpx
 
 from trainshed_core.config.notify import Notify
 from trainshed_core.config.problems import ConfigError
@@ -37,6 +38,8 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 def is_listed(url: str, hosts: Collection[str]) -> bool:
     """Whether `hosts` has the URL's `host` or `host:port`, as read by the library that posts."""
+    import httpx
+
     try:
         parsed = httpx.URL(url)
     except httpx.InvalidURL:
@@ -109,6 +112,8 @@ class WebhookSender:
                 await asyncio.sleep(PASS_SECONDS)
 
     def _record(self, webhook: Webhook, failure: _Failure | None) -> None:
+        import httpx
+
         what = f"the webhook to {httpx.URL(webhook.url).host}"
         if failure is None:
             self._store.finish(webhook, f"{what} was delivered")
@@ -121,6 +126,8 @@ class WebhookSender:
             self._store.finish(webhook, f"{what} was given up: {failure.why}")
 
     async def _post(self, webhook: Webhook) -> _Failure | None:
+        import httpx
+
         if not is_listed(webhook.url, self._hosts):
             return _Failure("its host is no longer in TRAINSHED_WEBHOOK_HOSTS", False)
         body = webhook.body.encode()
@@ -152,4 +159,6 @@ class WebhookSender:
 
 @cache
 def _certificates() -> ssl.SSLContext:
+    import httpx
+
     return httpx.create_ssl_context()

@@ -145,6 +145,9 @@ def test_an_upload_is_private_until_a_job_uses_it(each_api):
     problem(bob.get(path), 404)
     problem(As(each_api, READ_TOKEN).get(path), 404)
     assert "no such upload" in mistakes(bob.post("/v1/jobs", json=CONFIG | {"code": ref}))["code"]
+    replaced = {"metric": "loss", "sampler": "grid", "parameters": {"code": {"values": ["/a.py"]}}}
+    with pytest.raises(AssertionError, match="no such upload"):
+        bob.sweep(code=ref, sweep=replaced)
     assert ann.get(path).status_code == each_api.http.get(path).status_code == 200
 
     ann.submit(code=ref)

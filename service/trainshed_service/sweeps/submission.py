@@ -49,6 +49,9 @@ def _settled(
     values = submission.inherited(backend.store, values)
     settings, example = check_sweep(values, check)
     config = values | {"sweep": settings.model_dump(mode="json")}
+    # The sweep keeps, and so shares, even an upload that every trial replaces.
+    if problems := submission.upload_problems(backend.store, caller, config):
+        raise ConfigError(problems)
     if example.notify:
         config["notify"] = example.notify.model_dump(mode="json")
     return config, example
