@@ -22,7 +22,18 @@ def assets_of(page):
 
 @pytest.mark.parametrize(
     "path",
-    ["/jobs", "/jobs/j1/logs", "/sweeps", "/sweeps/s1/curves", "/compare", "/submit", "/cluster"],
+    [
+        "/jobs",
+        "/jobs/j1/logs",
+        "/sweeps",
+        "/sweeps/s1/curves",
+        "/compare",
+        "/submit",
+        "/cluster",
+        "/users",
+        "/users/ann/tokens",
+        "/tokens",
+    ],
 )
 def test_every_view_has_a_url_that_needs_no_token(stranger, path):
     page = stranger.get(path)

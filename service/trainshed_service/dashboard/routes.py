@@ -30,6 +30,9 @@ _SECURITY_HEADERS = {
 @router.api_route("/compare", methods=_READ)
 @router.api_route("/submit", methods=_READ)
 @router.api_route("/cluster", methods=_READ)
+@router.api_route("/users", methods=_READ)
+@router.api_route("/users/{name}/tokens", methods=_READ)
+@router.api_route("/tokens", methods=_READ)
 def view(request: Request) -> Response:
     return _respond(request, page(), lasting=False)
 

@@ -5,6 +5,7 @@ import { h, render } from "./core/dom.js";
 import { once, watchService } from "./core/poll.js";
 import { setTitle, startRouter } from "./core/router.js";
 import {
+  identity,
   logOut,
   logOutReason,
   REFUSED,
@@ -21,6 +22,8 @@ import { logInByLink, loginView } from "./views/login.js";
 import { submitView } from "./views/submit/submit.js";
 import { sweepView } from "./views/sweep/sweep.js";
 import { sweepsView } from "./views/sweeps.js";
+import { tokensView } from "./views/users/tokens.js";
+import { usersView } from "./views/users/users.js";
 
 const ROUTES = [
   [/^\/(?:jobs)?$/, jobsView],
@@ -30,6 +33,8 @@ const ROUTES = [
   [/^\/compare$/, compareView],
   [/^\/submit$/, submitView],
   [/^\/cluster$/, clusterView],
+  [/^\/users$/, usersView],
+  [/^(?:\/users\/(?<name>[^/]+))?\/tokens$/, tokensView],
 ];
 const main = document.getElementById("view");
 const forever = new AbortController().signal;
@@ -42,7 +47,9 @@ function unknownView(root) {
 }
 
 async function enter() {
-  document.body.dataset.access = (await get("/v1/whoami")).access;
+  Object.assign(identity, await get("/v1/whoami"));
+  document.body.dataset.access = identity.access;
+  document.getElementById("log-out").title = `You are ${identity.name} (${identity.role})`;
   startRouter(main, ROUTES, unknownView);
 }
 

@@ -5,6 +5,8 @@
 
 /** What a header can carry. */
 export const TOKEN_SHAPE = /^[ -~]+$/;
+export const SERVICE_USER = "service";
+export const READ_TOKEN_USER = "read-token";
 export const REFUSED = "The service does not accept that token.";
 
 export const sharedToken = () => localStorage.getItem("token");
@@ -14,7 +16,10 @@ let current = storedToken();
 if (!sharedToken()) sessionStorage.removeItem("token");
 
 export const token = () => current;
-export const canWrite = () => document.body.dataset.access === "write";
+/** The answer of /v1/whoami. It decides only what is shown; the service decides what is allowed. */
+export const identity = {};
+export const canWrite = () => identity.access === "write";
+export const canSteer = ({ owner }) => identity.role === "admin" || owner === identity.name;
 export const logOutReason = () => sessionStorage.getItem("logout-reason") ?? "";
 
 export function logIn(newToken) {

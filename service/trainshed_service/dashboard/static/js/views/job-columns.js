@@ -9,11 +9,13 @@ import { isActive } from "../core/poll.js";
 import { params, setParams } from "../core/router.js";
 import { dialog } from "../ui/dialog.js";
 import { badge, progress, resultMetrics, valueCell, valueIn, when } from "../ui/job-parts.js";
+import { hasOwners, OWNER_COLUMN } from "../ui/owners.js";
 import { compareSettings, settingsOf } from "../yaml/settings.js";
 
 const MAX_USUAL_METRICS = 3;
 const MAX_OFFERED = 500;
 const FACTS = {
+  owner: OWNER_COLUMN,
   state: {
     title: "State",
     cell: (job) => [badge(job.state), isActive(job) && h("div.narrow", progress(job))],
@@ -77,6 +79,7 @@ function usualKeys(jobs) {
     ?.match(/^-?result\.(.+)/s)?.[1];
   const metrics = resultMetrics(jobs).slice(0, MAX_USUAL_METRICS);
   return [
+    ...(hasOwners(jobs) ? ["owner"] : []),
     "state",
     "progress",
     ...keysIn("result", sorted && !metrics.includes(sorted) ? [sorted, ...metrics] : metrics),

@@ -6,11 +6,12 @@ import { params, setTitle } from "../core/router.js";
 import { jobLink, labels, nameCell, reasonNote } from "../ui/job-parts.js";
 import { createListing, LIST_PACE_MS } from "../ui/listing.js";
 import { empty, showError } from "../ui/notices.js";
+import { ownerFilter } from "../ui/owners.js";
 import { table } from "../ui/table.js";
 import { createColumnChoice } from "./job-columns.js";
 import { selectionColumn, selectionTray } from "./selection.js";
 
-const FILTERS = ["search", "label", "state", "sweep"];
+const FILTERS = ["search", "label", "state", "sweep", "owner"];
 const NAME = {
   title: "Job",
   kind: ".main",
@@ -92,7 +93,7 @@ export function jobsView(root, signal) {
   setTitle("Jobs");
   draw();
   root.append(
-    h("div.row", h("h1.cut", "Jobs"), trialsToggle(listing), choice.button),
+    h("div.row", h("h1.cut", "Jobs"), ownerFilter(listing), trialsToggle(listing), choice.button),
     h("div.toolbar.filters", listing.searchBox(), labelBoxes(listing), states),
     list,
     tray,

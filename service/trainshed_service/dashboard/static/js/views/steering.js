@@ -5,6 +5,7 @@ import { h } from "../core/dom.js";
 import { jobName } from "../core/format.js";
 import { hasEnded } from "../core/poll.js";
 import { navigate } from "../core/router.js";
+import { canSteer } from "../core/session.js";
 import { dialog } from "../ui/dialog.js";
 import { actionButton } from "../ui/notices.js";
 import { selection } from "./selection.js";
@@ -36,6 +37,7 @@ export function steering(subject, pathOf, words, refresh) {
     navigate(words.list);
   }
 
+  if (!canSteer(subject)) return { button };
   return {
     button,
     pauseOrResume: ["paused", "failed"].includes(subject.state)

@@ -8,16 +8,19 @@ import { setTitle, sweepAddress } from "../core/router.js";
 import { badge, nameCell, reasonNote, valueCell, when } from "../ui/job-parts.js";
 import { createListing, LIST_PACE_MS } from "../ui/listing.js";
 import { empty, showError } from "../ui/notices.js";
+import { hasOwners, OWNER_COLUMN, ownerFilter } from "../ui/owners.js";
 import { table } from "../ui/table.js";
 import { metricTitle, trialsProgress } from "./sweep/parts.js";
 
+const FILTERS = ["search", "state", "owner"];
 const link = (sweep) => h("a.name", { href: sweepAddress(sweep.id) }, format.jobName(sweep));
-const COLUMNS = [
+const columns = (sweeps) => [
   {
     title: "Sweep",
     kind: ".main",
     cell: (sweep) => nameCell(link(sweep), sweep, [], reasonNote(sweep)),
   },
+  hasOwners(sweeps) && OWNER_COLUMN,
   { title: "State", cell: (sweep) => [badge(sweep.state), h("div.narrow", trialsProgress(sweep))] },
   { title: "Trials", kind: ".wide", cell: trialsProgress },
   { title: "Metric", kind: ".wide", cell: metricTitle },
@@ -39,7 +42,7 @@ const noSweeps = () =>
   );
 
 export function sweepsView(root, signal) {
-  const listing = createListing("/v1/sweeps", ["search", "state"], null, signal, () => refresh());
+  const listing = createListing("/v1/sweeps", FILTERS, null, signal, () => refresh());
   const [states, list] = [h("div.states", listing.stateButtons()), h("div.stack")];
   let sweeps = [];
 
@@ -50,7 +53,7 @@ export function sweepsView(root, signal) {
     render(states, listing.stateButtons());
     render(
       list,
-      sweeps.length ? table("Sweeps", COLUMNS, sweeps, (sweep) => sweep.id) : none,
+      sweeps.length ? table("Sweeps", columns(sweeps), sweeps, (sweep) => sweep.id) : none,
       page.total > 0 && listing.pager(page, sweeps.length, "sweep"),
     );
   }
@@ -63,7 +66,7 @@ export function sweepsView(root, signal) {
   );
   setTitle("Sweeps");
   root.append(
-    h("div.row.apart", h("h1", "Sweeps"), newSweep()),
+    h("div.row", h("h1.cut", "Sweeps"), ownerFilter(listing), newSweep()),
     h("div.toolbar.filters", listing.searchBox(), states),
     list,
   );

@@ -3,6 +3,7 @@
 import { download, get, jobPath, send, url } from "../../core/api.js";
 import { h } from "../../core/dom.js";
 import { hasEnded } from "../../core/poll.js";
+import { canSteer } from "../../core/session.js";
 import { dialog, field } from "../../ui/dialog.js";
 import { steering } from "../steering.js";
 import { evaluate, predict } from "./apply.js";
@@ -102,7 +103,7 @@ export function actions(job, refresh) {
     hasTrained && !script && button("Download model", downloadModel),
     hasTrained && editorLink("Fork", "Go on from a checkpoint as a new job", { fork: job.id }),
     editorLink("Copy", "Start a new job from this config", { copy: job.id }),
-    button("Edit", edit),
+    canSteer(job) && button("Edit", edit),
     cancelOrDelete,
   ];
 }

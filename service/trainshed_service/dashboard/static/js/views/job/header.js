@@ -16,6 +16,7 @@ import {
   valueIn,
   when,
 } from "../../ui/job-parts.js";
+import { byOwner } from "../../ui/owners.js";
 import { actions } from "./actions.js";
 
 const MAX_METRICS = 4;
@@ -86,7 +87,7 @@ function facts(job) {
   const origin = job.config.init_from?.job;
   return [
     h("span.mono", job.id),
-    h("span", "submitted ", when(job.created_at)),
+    h("span", "submitted ", when(job.created_at), byOwner(job.owner)),
     job.sweep && h("span", "a trial of ", h("a", { href: sweepAddress(job.sweep) }, job.sweep)),
     origin && h("span", "from ", h("a", { href: jobAddress(origin) }, origin)),
     job.restarts > 0 &&

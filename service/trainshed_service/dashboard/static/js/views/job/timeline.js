@@ -31,6 +31,7 @@ const COLUMNS = [
   { title: "Time", kind: ".muted.time", cell: ({ time }) => format.dateTime(time) },
   { title: "What", cell: ({ kind, state }) => badge(state ?? kind) },
   { title: "Why", kind: ".main.message", cell: why },
+  { title: "By", kind: ".wide", cell: ({ by }) => by },
   { title: "Attempt", kind: ".number.wide", cell: ({ attempt }) => attempt },
   { title: "Epoch", kind: ".number.wide", cell: ({ at }) => at && format.count(at.epoch) },
   { title: "Iteration", kind: ".number.wide", cell: ({ at }) => at && format.count(at.iteration) },

@@ -3,8 +3,10 @@
 import { send, sweepPath, url } from "../../core/api.js";
 import { h } from "../../core/dom.js";
 import * as format from "../../core/format.js";
+import { canSteer } from "../../core/session.js";
 import { dialog, field } from "../../ui/dialog.js";
 import { heading, stat, valueCell, when } from "../../ui/job-parts.js";
+import { byOwner } from "../../ui/owners.js";
 import { steering } from "../steering.js";
 import { metricTitle, trialLink, trialsProgress } from "./parts.js";
 
@@ -50,16 +52,16 @@ function actions(sweep, refresh) {
   return [
     pauseOrResume,
     h("a.button", { key: "copy", href: url("/submit", { sweep: sweep.id }) }, "Copy"),
-    sweep.state !== "cancelled" && button("Edit", edit),
+    sweep.state !== "cancelled" && canSteer(sweep) && button("Edit", edit),
     cancelOrDelete,
   ];
 }
 
-function facts({ id, created_at: createdAt, config, parallel, state, reason }) {
+function facts({ id, owner, created_at: createdAt, config, parallel, state, reason }) {
   const { sampler, prune } = config.sweep;
   return [
     h("span.mono", id),
-    h("span", "submitted ", when(createdAt)),
+    h("span", "submitted ", when(createdAt), byOwner(owner)),
     h("span", `${sampler} search`, prune && `, ${prune.type} pruning`),
     parallel && h("span", `${format.count(parallel)} at once`),
     state !== "failed" && reason && h("span", reason),
