@@ -2,7 +2,8 @@
 
 First update: a small MLP on the digits, on two ranks. The clock starts before the POST to a ready
 service, or before `fit()` on a running Ray cluster, and stops at the end of rank 0's first update.
-Both load the data in that time. Every start counts, the first one too.
+Both load the data in that time. Every start counts, the first one too. A member's job also
+has its fence put up in that time.
 
 Event delay: while the large MLP keeps both cores busy, a client long-polls rank 0's losses. An
 event's delay runs from the time it was logged to the arrival of the page that holds it.
@@ -28,9 +29,12 @@ JOB = TINY | {"iterations": 10}
 STARTS_PER_REPEAT = 5
 
 
-def _first_update_seconds(service: BenchService, job: Json = JOB) -> float:
+def _first_update_seconds(
+    service: BenchService, job: Json = JOB, token: str = BenchService.token
+) -> float:
     began = time.time()
-    job_id = service.submit(job)
+    headers = {"Authorization": f"Bearer {token}"}
+    job_id = service.call("POST", "/v1/jobs", json=job, headers=headers)["id"]
     seconds = seconds_of(service.first_update(job_id)["time"]) - began
     service.finish(job_id, 0.1)
     return seconds
@@ -69,6 +73,8 @@ def run(options: Options) -> None:
         progress("Trainshed")
         starts = options.repeats * STARTS_PER_REPEAT
         ours = [_first_update_seconds(service) for _ in range(starts)]
+        token = service.call("POST", "/v1/users", json={"name": "member"})["token"]
+        members = [_first_update_seconds(service, token=token) for _ in range(starts)]
         new, again = zip(
             *(_package_seconds(service, n) for n in range(options.repeats)), strict=True
         )
@@ -82,7 +88,11 @@ def run(options: Options) -> None:
         ["system", "starts", "seconds to the first update", "over Trainshed"],
         (
             [system, len(values), spread(values), ratio(values, ours)]
-            for system, values in (("Trainshed", ours), ("Ray Train", theirs))
+            for system, values in (
+                ("Trainshed", ours),
+                ("Trainshed, a member's job", members),
+                ("Ray Train", theirs),
+            )
         ),
     )
     print_table(

@@ -36,6 +36,7 @@ def submit(
 ) -> Steered:
     # Imported here because it builds every config model, which only a submission needs.
     from trainshed_client.draft import Draft
+    from trainshed_client.git import git_headers
 
     draft = Draft.of(config, overrides)
     if draft.is_sweep and model is not Sweep:
@@ -46,6 +47,8 @@ def submit(
     else:
         body = draft.json(lambda parcel: send(transport, parcel, on_progress).ref)
     headers = {**JSON, "Idempotency-Key": idempotency_key or secrets.token_hex(16)}
+    if not dry_run:
+        headers |= git_headers(draft)
     query = {"dry_run": dry_run or None}
     return transport.call(model, "POST", path, query, body=lambda: body, headers=headers)
 

@@ -40,6 +40,7 @@ from trainshed_core.schemas.jobs import (
 )
 from trainshed_core.schemas.logs import LogLine, LogPage
 from trainshed_core.schemas.media import MediaPage, MediaSeries, MediaSeriesList
+from trainshed_core.schemas.provenance import Provenance
 
 if TYPE_CHECKING:
     from trainshed_client.draft import ConfigSource
@@ -317,6 +318,19 @@ class Client:
         self, job: JobRef, *, after: str | None = None, limit: int | None = None
     ) -> Timeline:
         return self._get(Timeline, _path(job, "timeline"), after=after, limit=limit)
+
+    def provenance(self, job: JobRef) -> Provenance:
+        """Its inputs' names and hashes, its git commit and the versions of its packages."""
+        return self._get(Provenance, _path(job, "provenance"))
+
+    def download_inputs(self, job: JobRef, folder: FilePath) -> list[Path]:
+        """Save the job's uploads, and a config that runs it again. That is the first path."""
+        from trainshed_client.inputs import save_inputs
+
+        def download(sha256: str, file: Path) -> Path:
+            return self._transport.download(_path(job, f"inputs/{sha256}"), {}, file)
+
+        return save_inputs(self.job(job), self.provenance(job), Path(folder), download)
 
     def download_model(
         self, job: JobRef, file: FilePath, checkpoint: str | int | None = None

@@ -37,20 +37,22 @@ class Draft:
     """The line of each field in the config's file."""
     overridden: Collection[str]
     """The keys whose values are not from that file."""
+    file: Path | None = None
 
     @classmethod
     def of(cls, source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> "Draft":
         """Paths are relative to the config's file, or for a dict to the current folder."""
         overrides = overrides or {}
         lines: dict[str, int] = {}
-        folder = Path()
+        folder, file = Path(), None
         if isinstance(source, Draft):
             if not overrides:
                 return source
-            source = source.values
+            file, source = source.file, source.values
         if isinstance(source, str | os.PathLike):
-            folder = Path(source).parent
-            values, lines = _read(Path(source))
+            file = Path(source)
+            folder = file.parent
+            values, lines = _read(file)
         else:
             values = _copy(source)
         with _as_invalid({}, ()):
@@ -64,7 +66,7 @@ class Draft:
             return [Path(), folder] if _is_within(field, overrides) else [folder]
 
         with _as_invalid(lines, overrides):
-            return cls(LocalFiles(folders_of).found_in(values), lines, list(overrides))
+            return cls(LocalFiles(folders_of).found_in(values), lines, list(overrides), file)
 
     @property
     def is_sweep(self) -> bool:

@@ -9,6 +9,10 @@ from trainshed_core.protocol import AttemptSpec, Command, FileInfo
 
 REAL_HOME = "TRAINSHED_REAL_HOME"
 """Holds the user's HOME while Ray runs with a private one."""
+ACCEPT_GAPS = (
+    "To accept that, start the service with --allow-unfenced-members "
+    "(TRAINSHED_ALLOW_UNFENCED_MEMBERS=1)"
+)
 
 
 class DeviceInfo(Struct, frozen=True):
@@ -32,6 +36,33 @@ class Input(Struct, frozen=True):
     writable: bool = False
 
 
+class FencePolicy(Struct, frozen=True):
+    """The operator's rules for members' jobs."""
+
+    hidden: list[str] = []
+    writable: list[str] = []
+    secrets: list[str] = []
+    accepts_gaps: bool = False
+    """Whether they run on a node that cannot fence them wholly."""
+
+
+class Fence(Struct, frozen=True):
+    """A `FencePolicy`, worked out for one attempt on one node."""
+
+    readable: list[str]
+    writable: list[str]
+    uploads: str
+    """The folder of its uploads, which it cannot change."""
+    abstract_sockets: bool
+    """Whether it may connect to other processes' Unix sockets that have no path."""
+    variables: dict[str, str]
+    """Its own HOME, TMPDIR and caches."""
+    home_links: list[str]
+    """The entries of the real home folder that its HOME links to."""
+    gap: str | None
+    """What the node cannot fence, for the job's log."""
+
+
 class Launch(Struct, frozen=True):
     """What a new process reads first."""
 
@@ -41,6 +72,10 @@ class Launch(Struct, frozen=True):
     """Those that were waiting before it started."""
     packages: str | None = None
     """The folder that holds the job's `environment.pip`. The actor fills it in."""
+    policy: FencePolicy | None = None
+    """Given for an attempt that must be fenced."""
+    fence: Fence | None = None
+    """The actor fills it in from `policy`."""
 
 
 class Damaged(Exception):
@@ -71,9 +106,14 @@ class Folders:
     RESUME = "resume"
     INIT = "init"
     UPLOADS = "uploads"
+    OUTGOING = "outgoing"
+    """The actor's own, for files on their way to the storage. A fenced job cannot write there."""
 
-    def __init__(self, node_dir: str, host_id: str, job_id: str, attempt: int) -> None:
-        self.cache = f"{node_dir}/cache"
+    def __init__(
+        self, node_dir: str, host_id: str, job_id: str, attempt: int, member: str | None = None
+    ) -> None:
+        """A `member` has a cache of their own, since later jobs run the code that lies in one."""
+        self.cache = f"{node_dir}/members/{member}" if member else f"{node_dir}/cache"
         self.root = f"{node_dir}/attempts/{job_id}-{attempt}-{host_id}"
 
     def __truediv__(self, name: str) -> str:

@@ -3,9 +3,9 @@
 It all travels as MessagePack, so nothing that a job produces is ever unpickled.
 """
 
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from trainshed_core.at import At
 from trainshed_core.events import EventBatch, LogBatch, Media
@@ -131,6 +131,26 @@ class CheckpointPart(Struct, tag=True, frozen=True):
     """On rank 0's part: it is kept only until the next checkpoint, and is not on the timeline."""
 
 
+class PathInput(Struct, frozen=True):
+    """An input that the job read from a path on its node, or from a URL."""
+
+    field: Annotated[str, Meta(max_length=1000)]
+    size: int
+    sha256: Annotated[str, Meta(max_length=64)] | None
+
+
+class PathsRead(Struct, tag=True, frozen=True):
+    """Rank 0 sends it when it has found them, and again when it has hashed them."""
+
+    inputs: list[PathInput]
+
+
+class PackageVersions(Struct, tag=True, frozen=True):
+    """Rank 0's actor sends it, once the job is under way."""
+
+    versions: dict[str, str]
+
+
 class Finished(Struct, tag=True, frozen=True):
     """The job is complete. Its events and its last checkpoint were sent before this."""
 
@@ -156,7 +176,8 @@ class Failed(Struct, tag=True, frozen=True):
 
 
 Outcome = Finished | Suspended | Failed
-Message = EventBatch | Media | LogBatch | Progress | CheckpointPart | ScaleChange | Outcome
+Used = PathsRead | PackageVersions
+Message = EventBatch | Media | LogBatch | Progress | CheckpointPart | ScaleChange | Used | Outcome
 
 
 class Link(Protocol):

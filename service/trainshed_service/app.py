@@ -9,6 +9,7 @@ from trainshed_service.api import (
     files,
     jobs,
     media,
+    provenance,
     service,
     sweeps,
     uploads,
@@ -22,7 +23,7 @@ from trainshed_service.api.problems import HANDLERS
 from trainshed_service.backend import Backend
 from trainshed_service.dashboard import routes as dashboard
 
-_API = (jobs, sweeps, configs, curves, events, media, files, uploads, users, service)
+_API = (jobs, sweeps, configs, curves, events, media, files, provenance, uploads, users, service)
 
 
 def create_app(backend: Backend) -> FastAPI:

@@ -49,6 +49,13 @@ def serve(
         int | None,
         typer.Option(metavar="N", help="How many cores its own Ray hands out. Default: all."),
     ] = None,
+    allow_unfenced_members: Annotated[
+        bool | None,
+        typer.Option(
+            "--allow-unfenced-members",
+            help="Have members whose jobs cannot be fenced.",
+        ),
+    ] = None,
 ) -> None:
     """Run the service and its dashboard.
 
@@ -66,8 +73,11 @@ def serve(
             problems.append(Problem(given, fault["msg"]))
         _fail(in_one_line(problems), _BAD_INPUT)
 
+    from trainshed_service.fencing import hide_from_command_line
     from trainshed_service.serve import serve
 
+    if database_url and not database_url.startswith("sqlite"):
+        hide_from_command_line(database_url)
     serve(settings)
 
 

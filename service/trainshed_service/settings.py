@@ -30,6 +30,21 @@ def _host_list(hosts: object) -> object:
     return listed
 
 
+def _split(values: object) -> object:
+    if not isinstance(values, str):
+        return values
+    return [value.strip() for value in values.split(",") if value.strip()]
+
+
+def _absolute(paths: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(path.startswith("/") for path in paths):
+        raise ValueError("list absolute paths, with commas between them")
+    return paths
+
+
+Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="TRAINSHED_", env_ignore_empty=True, frozen=True, use_attribute_docstrings=True
@@ -59,6 +74,14 @@ class Settings(BaseSettings):
     """The hosts that `notify` may post to, with commas between them. Default: none."""
     webhook_secret: str | None = Field(default=None, repr=False)
     """The key that signs webhooks. Default: one made in the home folder."""
+    allow_unfenced_members: bool = False
+    """Have members, and run their jobs, where those cannot be wholly fenced."""
+    member_writable: Annotated[Names, AfterValidator(_absolute)] = ()
+    """Folders that members' jobs may write to, besides their own. Commas lie between them."""
+    member_hidden: Annotated[Names, AfterValidator(_absolute)] = ()
+    """Files and folders that members' jobs may not read, besides the service's."""
+    member_secrets: Names = ()
+    """The workers' variables that members may name in `environment.secrets`."""
     max_upload_bytes: Annotated[int, Field(ge=1)] = 100 * 2**30
     """The largest upload."""
     unused_upload_seconds: Annotated[float, Field(gt=0)] = 24 * 3600

@@ -14,6 +14,7 @@ from trainshed_core.config.validation import validate
 from trainshed_core.errors import Problem
 from trainshed_core.protocol import FileInfo
 from trainshed_core.schemas.jobs import Job
+from trainshed_core.schemas.provenance import Git
 from trainshed_core.tensor_files import MODEL, belongs_to
 from trainshed_service import housekeeping, layout
 from trainshed_service.api.callers import Caller
@@ -44,7 +45,12 @@ class _Start(NamedTuple):
 
 
 def submit(
-    backend: Backend, caller: Caller, posted: Parsed, key: str | None = None, dry_run: bool = False
+    backend: Backend,
+    caller: Caller,
+    posted: Parsed,
+    key: str | None = None,
+    dry_run: bool = False,
+    git: Git | None = None,
 ) -> Job:
     """Queue the job that `posted` describes, or give the one that has this Idempotency-Key."""
     values, lines = posted
@@ -55,7 +61,9 @@ def submit(
     try:
         if dry_run:
             return backend.store.jobs.preview(preview(backend, caller, values), caller.name)
-        return _create(backend, _allowed(backend, caller, values), caller.name, idempotency)
+        return _create(
+            backend, _allowed(backend, caller, values), caller.name, idempotency, git=git
+        )
     except ConfigError as error:
         raise error.with_lines(lines) from None
 
@@ -221,11 +229,12 @@ def _create(
     owner: str,
     idempotency: Idempotency | None,
     trial: NewTrial | None = None,
+    git: Git | None = None,
 ) -> Job:
     job_id = new_job_id()
     if config.init_from is None:
         return backend.store.jobs.create(
-            job_id, _pinned(config, None), idempotency, trial=trial, owner=owner
+            job_id, _pinned(config, None), idempotency, trial=trial, owner=owner, git=git
         )
     weights_only = _takes_weights_only(config)
     # The job gets a copy of its own, so that the source may be deleted before it starts.
@@ -241,7 +250,7 @@ def _create(
                 storage.copy(layout.checkpoint_file(start.keeper, start.folder, file), path)
             scale = 1.0 if weights_only else store.jobs.scale_after(start.keeper, start.iteration)
             return store.jobs.create(
-                job_id, _pinned(config, start), idempotency, files, scale, trial, owner
+                job_id, _pinned(config, start), idempotency, files, scale, trial, owner, git
             )
     raise Conflict(
         f"the files of job {config.init_from.job}'s checkpoint are gone; pause that job if it is "

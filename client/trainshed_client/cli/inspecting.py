@@ -1,5 +1,6 @@
 """The commands that read jobs."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -147,11 +148,15 @@ def show(
 
     with connect() as client:
         found = find(client, job)
-        if config or as_json:
+        if config or (as_json and isinstance(found, Sweep)):
             terminal.print_json(found.config if config else found)
             return
         if isinstance(found, Sweep):
             leaderboard.print_summary(terminal.console(), client, found, with_importance=True)
+            return
+        provenance = client.provenance(found)
+        if as_json:
+            terminal.print_json(found.model_dump(mode="json") | {"provenance": provenance})
             return
         pages = [client.timeline(found)]
         while pages[-1].more:
@@ -162,7 +167,8 @@ def show(
     console.print(views.state_line(found), soft_wrap=True)
     if found.error:
         console.print(views.failure(found.error, whole=True), end="\n\n", soft_wrap=True)
-    console.print(views.job_facts(found), *views.job_records(found, *kept, timeline), sep="\n")
+    records = views.job_records(found, *kept, timeline, provenance)
+    console.print(views.job_facts(found, provenance), *records, sep="\n")
 
 
 @commands.command()
@@ -290,15 +296,22 @@ def download(
         Literal["safetensors", "pretrained"],
         typer.Option("--format", help="pretrained: only a folder that from_pretrained loads."),
     ] = "safetensors",
+    inputs: Annotated[
+        bool, typer.Option("--inputs", help="Save its code, data and config, to run it again.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Save a job's model, history and artifacts."""
     from trainshed_client.cli import running, saving, terminal
 
+    if inputs and (artifact or checkpoint or model_format == "pretrained"):
+        raise Invalid.of({"--inputs": "it takes no ARTIFACT, --checkpoint or --format"})
     with running.session(as_json, lazy=True) as session:
         client = session.client
         found = find_job(client, job)
-        if model_format == "pretrained":
+        if inputs:
+            files = client.download_inputs(found, output or Path(found.id))
+        elif model_format == "pretrained":
             if artifact:
                 raise Invalid.of({"--format": "pretrained is a whole folder; leave out ARTIFACT"})
             files = client.download_pretrained(found, output or Path(found.id), checkpoint)
@@ -312,3 +325,5 @@ def download(
             terminal.print_json({"files": files})
         else:
             running.say_saved(files)
+            if inputs:
+                terminal.note(f"Run it again with: trainshed run {shlex.quote(str(files[0]))}")

@@ -19,6 +19,7 @@ from trainshed_core.schemas.jobs import (
     Job,
     TimelineEntry,
 )
+from trainshed_core.schemas.provenance import Provenance
 from trainshed_core.schemas.sweeps import Sweep
 from trainshed_core.schemas.users import SERVICE_USER
 
@@ -27,6 +28,7 @@ SHOWN_ROWS = 10
 
 _NAME_WIDTH = 60
 _SHOWN_METRICS = 2
+_MAIN_PACKAGES = ("python", "torch", "trainshed")
 _LOSSES: Container[str] = ("loss", "epoch_loss")
 
 
@@ -151,8 +153,9 @@ def age(time: datetime) -> str:
     return duration((datetime.now(UTC) - time).total_seconds())
 
 
-def job_facts(job: Job) -> RenderableType:
+def job_facts(job: Job, provenance: Provenance | None = None) -> RenderableType:
     restarts = f"{job.attempt}, after {counted(job.restarts, 'restart')}"
+    git = provenance.git if provenance else None
     return facts(
         [
             ("owner", job.owner != SERVICE_USER and job.owner),
@@ -166,8 +169,16 @@ def job_facts(job: Job) -> RenderableType:
             ("priority", job.priority),
             ("rate scale", job.learning_rate_scale != 1 and number(job.learning_rate_scale)),
             *results(job),
+            ("commit", git and git.commit + " (dirty)" * git.dirty),
+            ("packages", provenance and _packages(provenance.packages)),
         ]
     )
+
+
+def _packages(versions: Mapping[str, str]) -> str:
+    main = [f"{name} {versions[name]}" for name in _MAIN_PACKAGES if name in versions]
+    more = len(versions) - len(main)
+    return "  ".join(main) + (f"  and {more:,} more, which --json lists" if more else "")
 
 
 def job_records(
@@ -176,6 +187,7 @@ def job_records(
     checkpoints: Sequence[Checkpoint],
     artifacts: Sequence[Artifact],
     timeline: Sequence[TimelineEntry],
+    provenance: Provenance,
 ) -> Iterator[RenderableType]:
     others = job.latest.get(Operation.TRAINING, {}).items()
     series_rows = [[name, number(value)] for name, value in others if name not in _LOSSES]
@@ -198,11 +210,16 @@ def job_records(
         for entry in timeline
         if entry.kind != "checkpoint"
     ]
+    input_rows = [
+        [item.field, size(item.size), (item.sha256 or "")[:12], item.name]
+        for item in provenance.inputs
+    ]
     sections: list[tuple[list[str], Sequence[Sequence[object]]]] = [
         (["SERIES", "LATEST"], series_rows),
         (["EPOCH", "LOSS", "VALIDATION"], epoch_rows),
         (["CHECKPOINT", "EPOCH", "SIZE", "VALIDATION"], checkpoint_rows),
         (["SIZE", "ARTIFACT"], [[size(item.size), item.name] for item in artifacts]),
+        (["INPUT", "SIZE", "SHA-256", "NAME"], input_rows),
         (["TIME", "TIMELINE", "REASON"], timeline_rows),
     ]
     for headers, rows in sections:

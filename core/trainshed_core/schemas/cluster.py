@@ -22,6 +22,8 @@ class Node(Schema):
     """Why no job runs here, such as another version of torch."""
     gpu_problem: str | None = None
     """Why torch cannot use the node's GPUs. They are then not counted in `gpus`."""
+    fence_problem: str | None = None
+    """Why a node of a cluster cannot wholly fence members' jobs."""
 
 
 class Device(Schema):

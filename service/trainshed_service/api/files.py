@@ -20,7 +20,7 @@ from trainshed_core.schemas.jobs import (
 )
 from trainshed_core.tensor_files import MODEL, Span, indexes_among, plain_file
 from trainshed_service import layout
-from trainshed_service.api.dependencies import ForViewers, JobId
+from trainshed_service.api.dependencies import ForMembers, ForViewers, JobId
 from trainshed_service.api.downloads import Download, read_stored, send
 from trainshed_service.api.models import as_tar, pretrained_folder
 from trainshed_service.api.openapi import also
@@ -155,5 +155,24 @@ async def download_artifact(
             shown = name[:200]
             raise NotFound(f"job {job_id} has no artifact {shown!r}{did_you_mean(shown, files)}")
         return _whole(layout.artifact(job_id, info.sha256), info, name.rpartition("/")[2])
+
+    return await to_thread.run_sync(send, request, api.backend.storage, find)
+
+
+@router.get("/inputs/{sha256}", response_class=Response, responses=_DOWNLOAD)
+async def download_input(
+    api: ForMembers,
+    request: Request,
+    job_id: JobId,
+    sha256: Annotated[str, Path(description="An uploaded input's, as in the job's provenance.")],
+) -> Response:
+    """One of the uploads that the job was given."""
+
+    def find() -> Download:
+        for upload in api.store.uploads.of_job(job_id):
+            if upload.sha256 == sha256:
+                name = upload.names[0]
+                return _whole(layout.upload(sha256), FileInfo(name, upload.size, sha256), name)
+        raise NotFound(f"job {job_id} has no such upload; /v1/jobs/{job_id}/provenance lists them")
 
     return await to_thread.run_sync(send, request, api.backend.storage, find)

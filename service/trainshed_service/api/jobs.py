@@ -31,6 +31,7 @@ from trainshed_service.api.dependencies import (
     Owner,
 )
 from trainshed_service.api.openapi import also
+from trainshed_service.api.provenance import GitState
 from trainshed_service.errors import Invalid
 from trainshed_service.store.job_list import JobFilter
 
@@ -75,11 +76,14 @@ async def submit_job(
         Parsed, Depends(UncheckedDocument(JobConfig, examples.CONFIGS, schema=posted_schema))
     ],
     response: Response,
+    git: GitState,
     dry_run: DryRun = False,
     key: IdempotencyKey = None,
 ) -> Job:
     """Queue a job from a config in JSON or YAML."""
-    job = await to_thread.run_sync(submission.submit, api.backend, api.caller, config, key, dry_run)
+    job = await to_thread.run_sync(
+        submission.submit, api.backend, api.caller, config, key, dry_run, git
+    )
     if dry_run:
         response.status_code = 200
         return job

@@ -37,6 +37,7 @@ from trainshed_service.api.jobs import (
     deleted,
 )
 from trainshed_service.api.openapi import also
+from trainshed_service.api.provenance import GitState
 from trainshed_service.api.replies import RawJson
 from trainshed_service.sweeps import submission
 
@@ -60,12 +61,13 @@ async def submit_sweep(
         Depends(UncheckedDocument(SweepConfig, examples.SWEEPS, schema=posted_sweep_schema)),
     ],
     response: Response,
+    git: GitState,
     dry_run: DryRun = False,
     key: IdempotencyKey = None,
 ) -> Sweep:
     """Start a sweep from a job's config with a `sweep` key, in JSON or YAML."""
     sweep = await to_thread.run_sync(
-        submission.submit, api.backend, api.caller, config, key, dry_run
+        submission.submit, api.backend, api.caller, config, key, dry_run, git
     )
     if dry_run:
         response.status_code = 200

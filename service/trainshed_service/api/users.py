@@ -23,6 +23,7 @@ from trainshed_service.api.bodies import Document
 from trainshed_service.api.dependencies import Api, ForAdmins, ForViewers, Permission
 from trainshed_service.api.openapi import also
 from trainshed_service.errors import Forbidden, Invalid
+from trainshed_service.fencing import expect_fence
 from trainshed_service.store import clock
 
 _MAX_BODY_BYTES = 8192
@@ -78,6 +79,8 @@ async def add_user(
     asked: Annotated[UserRequest, Depends(Document(UserRequest, examples.USERS, _MAX_BODY_BYTES))],
 ) -> NewUser:
     """Add a user, and make their first token."""
+    if asked.role == Role.MEMBER:
+        expect_fence(api.backend.settings, api.backend.scheduler.cluster)
     user = await to_thread.run_sync(lambda: api.store.users.create(**dict(asked)))
     api.backend.scheduler.wake()  # A removed user of that name has been renamed.
     return user
@@ -99,6 +102,8 @@ async def update_user(
 ) -> User:
     """Change a user's role or limits. Their jobs above a new `max_priority` are lowered to it."""
     changes = change.model_dump(exclude_unset=True)
+    if changes.get("role") == Role.MEMBER:
+        expect_fence(api.backend.settings, api.backend.scheduler.cluster)
     user = await to_thread.run_sync(api.store.users.update, name, changes, api.caller.name)
     api.backend.scheduler.wake()
     return user

@@ -198,7 +198,7 @@ class Attempt:
         await together(*(d.actor.enter.remote(claim.job_id, claim.attempt) for d in devices))
         start = await prepare(self._context, claim, devices)
         await self._collector.begin(start.verified)
-        await start_ranks(claim, devices, infos, start)
+        await start_ranks(claim, devices, infos, start, self._context.fence_policy)
         self._wake()  # So that the cluster's description gets the pids.
         collecting = asyncio.create_task(self._collector.run())
         reading = {

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import ParamSpec, TypeVar
 
+from trainshed_core.launch import FencePolicy
 from trainshed_core.storage import Storage
 from trainshed_service.errors import Unavailable
 from trainshed_service.scheduler.entry import JobEntry
@@ -23,6 +24,7 @@ class SchedulerContext:
     changed: Callable[[str], None]
     """Tells the API's long polls that something of this job was stored."""
     jobs: dict[str, JobEntry] = field(default_factory=dict)
+    fence_policy: FencePolicy = field(default_factory=FencePolicy)
 
 
 async def retry_db(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

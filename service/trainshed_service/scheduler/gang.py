@@ -1,7 +1,7 @@
 """Starts an attempt's ranks on their devices."""
 
 from trainshed_core.config.uploads import replace_uploads
-from trainshed_core.launch import DeviceInfo, Folders, Launch
+from trainshed_core.launch import DeviceInfo, FencePolicy, Folders, Launch
 from trainshed_core.protocol import AttemptSpec, Rendezvous
 from trainshed_service.scheduler.context import together
 from trainshed_service.scheduler.inputs import Start
@@ -11,14 +11,15 @@ from trainshed_service.store.attempts import Claim
 
 
 async def start_ranks(
-    claim: Claim, devices: list[Device], infos: list[DeviceInfo], start: Start
+    claim: Claim, devices: list[Device], infos: list[DeviceInfo], start: Start, policy: FencePolicy
 ) -> None:
+    """`policy` applies unless the claim is trusted."""
     spans_nodes = len(hosts_of(devices)) > 1
     rendezvous = await devices[0].actor.listen.remote() if spans_nodes else None
     secrets = claim.config["environment"]["secrets"]
 
     async def start_rank(rank: int, device: Device) -> None:
-        launch = _launch(claim, rank, devices, infos, start, rendezvous)
+        launch = _launch(claim, rank, devices, infos, start, rendezvous, policy)
         device.pid = await device.actor.start.remote(launch, secrets)
 
     await together(*(start_rank(rank, device) for rank, device in enumerate(devices)))
@@ -31,8 +32,10 @@ def _launch(
     infos: list[DeviceInfo],
     start: Start,
     rendezvous: Rendezvous | None,
+    policy: FencePolicy,
 ) -> Launch:
-    folders = Folders(infos[rank].node_dir, infos[rank].host_id, claim.job_id, claim.attempt)
+    info, member = infos[rank], None if claim.trusted else claim.owner
+    folders = Folders(info.node_dir, info.host_id, claim.job_id, claim.attempt, member)
     hosts = [host.node for host in hosts_of(devices)]
     neighbours = [other for other, d in enumerate(devices) if d.node == devices[rank].node]
     # NCCL wants each rank to see all of its node's GPUs in the gang. A CPU rank sees none.
@@ -56,4 +59,6 @@ def _launch(
         max_backlog=MAX_BACKLOG,
     )
     waiting = [change for change in start.scale_changes if not change.at]
-    return Launch(spec, variables, [*waiting[-1:]] if rank == 0 else [])
+    return Launch(
+        spec, variables, [*waiting[-1:]] if rank == 0 else [], policy=policy if member else None
+    )

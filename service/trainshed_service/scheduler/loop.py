@@ -10,6 +10,7 @@ from msgspec import msgpack
 from trainshed_core.frames import frame, next_frame
 from trainshed_core.storage import Storage
 from trainshed_service.errors import DiskFull, RayDamaged, Unavailable
+from trainshed_service.fencing import fence_policy
 from trainshed_service.scheduler.context import SchedulerContext
 from trainshed_service.scheduler.disks import Disks
 from trainshed_service.scheduler.embedded_cluster import EmbeddedCluster
@@ -57,17 +58,18 @@ class SchedulerLoop:
         self._seen = ""
         wake = self._woken.set
         storage = Storage(settings.storage, probe)
+        database = Database(settings.database)
         context = SchedulerContext(
-            Store(Database(settings.database)),
+            Store(database),
             storage,
             lambda job_id: writer.write(frame(Changed(job_id))),
+            fence_policy=fence_policy(settings, database, storage),
         )
         # On a shared cluster each node chooses its own folder.
         node_dir = None if settings.ray_address else settings.home / "node"
         setup = ActorSetup(str(node_dir) if node_dir else None, storage.url, probe)
         kind = SharedCluster if settings.ray_address else EmbeddedCluster
         self._cluster = kind(setup, settings.idle_seconds, wake)
-        database = context.store.database
         folders = [database.path.parent] if database.is_sqlite else []
         self._disks = Disks(storage, probe, [*folders, node_dir] if node_dir else folders, wake)
         self._scheduler = Scheduler(context, self._cluster, self._disks, wake)

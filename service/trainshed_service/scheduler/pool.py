@@ -48,6 +48,7 @@ class Machine:
     """Why no job starts here."""
     gpu_problem: str | None = None
     """Why `gpus` is 0, although Ray counts some."""
+    fence_problem: str | None = None
     draining: bool = False
 
 

@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 import ray
 
+from trainshed.device.actor import fence_problem
 from trainshed_core.launch import REAL_HOME, node_folder
 from trainshed_core.machine import disk_problem
 from trainshed_service.scheduler import ray_private
@@ -87,7 +88,10 @@ class SharedCluster(RayCluster):
             return {name: d.version for name in names for d in [*distributions(name=name)][:1]}
 
         theirs = await self._run_on(machine, versions)
-        return mismatch(machine.hostname, theirs) or await super()._vet(machine)
+        if problem := mismatch(machine.hostname, theirs):
+            return problem
+        machine.fence_problem = await self._run_on(machine, fence_problem)
+        return await super()._vet(machine)
 
     async def _disk_problem(self, machine: Machine) -> str | None:
         try:

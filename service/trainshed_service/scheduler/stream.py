@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from trainshed_core.events import EventBatch, LogBatch, Media
-from trainshed_core.protocol import CheckpointPart, Message, Outcome, Progress, ScaleChange
+from trainshed_core.protocol import CheckpointPart, Message, Outcome, Progress, ScaleChange, Used
 from trainshed_service.scheduler.context import SchedulerContext, retry_db
 from trainshed_service.scheduler.pool import Device
 from trainshed_service.store.attempts import Claim
@@ -109,6 +109,8 @@ class RankStream:
             store.media.append(claim.job_id, claim.attempt, self._rank, media)
         if logs := [message for message in messages if isinstance(message, LogBatch)]:
             store.logs.append(claim.job_id, claim.attempt, self._rank, logs)
+        if self._rank == 0 and (used := [m for m in messages if isinstance(m, Used)]):
+            store.provenance.record(claim.job_id, claim.attempt, used)
         if report and self.progress:
             now = time.monotonic()
             eta_seconds = self._pace.eta_seconds(self.progress.done, now)

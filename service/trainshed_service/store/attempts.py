@@ -12,7 +12,6 @@ from trainshed_core.at import At
 from trainshed_core.protocol import Progress, ScaleChange
 from trainshed_core.schemas.cluster import DeviceKind
 from trainshed_core.schemas.jobs import ACTIVE, Failure, State
-from trainshed_core.schemas.service import Role
 from trainshed_core.schemas.users import SERVICE_USER
 from trainshed_service.errors import NotFound
 from trainshed_service.store import clock
@@ -22,8 +21,8 @@ from trainshed_service.store.results import refresh_result
 from trainshed_service.store.run_time import count_run_time
 from trainshed_service.store.states import at_of, change, move
 from trainshed_service.store.tables.jobs import jobs, scale_changes
-from trainshed_service.store.tables.users import users
 from trainshed_service.store.timeline import record
+from trainshed_service.store.trust import is_trusted
 
 
 class OpenJob(NamedTuple):
@@ -56,7 +55,7 @@ class Claim:
     last_failure: Failure | None
     owner: str = SERVICE_USER
     trusted: bool = True
-    """Whether the owner is an admin now."""
+    """Whether it runs unfenced: its owner is an admin now, and it starts from no fenced job."""
 
 
 @dataclass(frozen=True)
@@ -126,8 +125,7 @@ class AttemptStore:
                 "started_at": started_at,
             }
             move(connection, row, State.STARTING, reason, device_kind=kind, **values)
-            role = select(users.c.role).where(users.c.name == row.owner)
-            trusted = row.owner == SERVICE_USER or connection.scalar(role) == Role.ADMIN
+            trusted = is_trusted(connection, row)
         failure = Failure.model_validate(row.error) if row.error else None
         return Claim(job_id, attempt, row.config, row.restarts, failure, row.owner, trusted)
 

@@ -12,6 +12,7 @@ from sqlalchemy import Connection, delete, func, insert, select
 
 from trainshed_core.protocol import FileInfo
 from trainshed_core.schemas.jobs import ENDED, Job, JobPage, State
+from trainshed_core.schemas.provenance import Git
 from trainshed_core.schemas.users import SERVICE_USER
 from trainshed_service import layout
 from trainshed_service.errors import Conflict, Invalid
@@ -22,10 +23,12 @@ from trainshed_service.store.files import discard, put_files
 from trainshed_service.store.job_list import JobFilter, best_jobs, fold, metric_modes, sorted_jobs
 from trainshed_service.store.ownership import JobRow, job_row
 from trainshed_service.store.paging import read_page
+from trainshed_service.store.provenance import inherited_git
 from trainshed_service.store.states import change, move, set_priority
 from trainshed_service.store.tables.jobs import checkpoints, job_labels, jobs, scale_changes
 from trainshed_service.store.timeline import by_request, record
 from trainshed_service.store.trials import NewTrial, add_trial, expect_other_keeper, reopen_trial
+from trainshed_service.store.trust import is_fenced_source
 from trainshed_service.store.uploads import use_uploads
 from trainshed_service.store.usage import within_max_priority
 from trainshed_service.store.webhooks import with_notify
@@ -70,9 +73,11 @@ class JobStore:
         learning_rate_scale: float = 1.0,
         trial: NewTrial | None = None,
         owner: str = SERVICE_USER,
+        git: Git | None = None,
     ) -> Job:
         """Queue a job. If the key is taken, give the job that has it, whose id is another."""
-        values = _new_row(job_id, config, owner) | {"sweep": trial and trial.sweep_id}
+        sweep = trial.sweep_id if trial else None
+        values = _new_row(job_id, config, owner) | {"sweep": sweep}
         if idempotency:
             values |= {"idempotency_key": idempotency.key, "request_hash": idempotency.request_hash}
         statement = (
@@ -82,6 +87,9 @@ class JobStore:
         )
         with self._database.write() as connection:
             values["priority"] = within_max_priority(connection, owner, config["priority"])
+            values["git"] = dict(git) if git else inherited_git(connection, config, sweep)
+            if start := config.get("init_from"):
+                values["from_fenced"] = is_fenced_source(connection, start["job"])
             row = connection.execute(statement, values).first()
             if row is None:
                 assert idempotency is not None

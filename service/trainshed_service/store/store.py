@@ -11,6 +11,7 @@ from trainshed_service.store.jobs import JobStore
 from trainshed_service.store.leftovers import LeftoverStore
 from trainshed_service.store.logs import LogStore
 from trainshed_service.store.media import MediaStore
+from trainshed_service.store.provenance import ProvenanceStore
 from trainshed_service.store.run_time import RunTimeStore
 from trainshed_service.store.sweeps import SweepStore
 from trainshed_service.store.timeline import TimelineStore
@@ -34,6 +35,7 @@ class Store:
         self.timeline = TimelineStore(database)
         self.checkpoints = CheckpointStore(database)
         self.uploads = UploadStore(database)
+        self.provenance = ProvenanceStore(database)
         self.leftovers = LeftoverStore(database)
         self.files = FileStore(database)
         self.events = EventStore(database)

@@ -12,6 +12,7 @@ from trainshed_core.config.sweep import SweepSettings
 from trainshed_core.config.trials import planned_trials
 from trainshed_core.config.validation import unknown
 from trainshed_core.schemas.jobs import ENDED, State
+from trainshed_core.schemas.provenance import Git
 from trainshed_core.schemas.sweeps import (
     ENDED_TRIALS,
     SWEEP_ID_PREFIX,
@@ -86,10 +87,11 @@ class SweepStore:
         devices: dict[str, Any],
         idempotency: Idempotency | None,
         owner: str,
+        git: Git | None = None,
     ) -> Sweep:
         """If the key is taken, give the sweep that has it."""
         sweep_id = SWEEP_ID_PREFIX + secrets.token_hex(6)[1:]
-        values = _new_row(sweep_id, config, owner) | {"devices": devices}
+        values = _new_row(sweep_id, config, owner) | {"devices": devices, "git": git and dict(git)}
         if idempotency:
             values |= {"idempotency_key": idempotency.key, "request_hash": idempotency.request_hash}
         statement = (

@@ -6,6 +6,7 @@ from trainshed_core.config import JobConfig
 from trainshed_core.config.parsing import Parsed
 from trainshed_core.config.problems import ConfigError
 from trainshed_core.config.trials import check_sweep
+from trainshed_core.schemas.provenance import Git
 from trainshed_core.schemas.sweeps import Sweep
 from trainshed_service import submission
 from trainshed_service.api.callers import Caller
@@ -15,7 +16,12 @@ from trainshed_service.sweeps.reconciler import Reconciler
 
 
 def submit(
-    backend: Backend, caller: Caller, posted: Parsed, key: str | None, dry_run: bool
+    backend: Backend,
+    caller: Caller,
+    posted: Parsed,
+    key: str | None,
+    dry_run: bool,
+    git: Git | None = None,
 ) -> Sweep:
     """Store the sweep that `posted` describes, or give the one that has this Idempotency-Key."""
     values, lines = posted
@@ -29,7 +35,9 @@ def submit(
         raise error.with_lines(lines) from None
     if dry_run:
         return sweeps.preview(config, caller.name)
-    sweep = sweeps.create(config, example.devices.model_dump(mode="json"), idempotency, caller.name)
+    sweep = sweeps.create(
+        config, example.devices.model_dump(mode="json"), idempotency, caller.name, git
+    )
     if example.init_from is None:
         return sweep
     # Its first trial copies the checkpoint before we answer, so the source may go right after.

@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,20 +14,23 @@ from msgspec import structs
 
 from trainshed.device import reaping
 from trainshed.device.environment import interface_variables, read_secrets
+from trainshed.device.fence import fence_problem, plan_fence
 from trainshed.device.gpus import probe_gpus
+from trainshed.device.job_files import open_below
 from trainshed.device.mount import Mount
 from trainshed.device.node import host_id, tidy
 from trainshed.device.output import Output
-from trainshed.device.packages import install
+from trainshed.device.packages import Packages, install
 from trainshed.device.process import RankProcess
 from trainshed.device.servers import ForkServer, ForkServers
+from trainshed.device.versions import package_versions
 from trainshed.device.workspace import Workspace
 from trainshed_core.errors import JobError
 from trainshed_core.launch import REAL_HOME, DeviceInfo, Input, Launch, node_folder
 from trainshed_core.protocol import ArtifactSnapshot, Command, Message, Rendezvous
 from trainshed_core.storage import CHUNK_BYTES
 
-__all__ = ["DeviceActor", "probe_gpus"]
+__all__ = ["DeviceActor", "fence_problem", "probe_gpus"]
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 4
@@ -46,6 +50,8 @@ class DeviceActor:
         self._listener: socket.socket | None = None
         self._preparing: asyncio.Task[tuple[ForkServer, Launch]] | None = None
         self._process: RankProcess | None = None
+        self._had_fenced_installer = False
+        """What that leaves running in a session of its own becomes a child of this process."""
         # The scheduler may give up on a call, which still runs here. `leave` must wait for it.
         self._turn = asyncio.Lock()
 
@@ -95,6 +101,9 @@ class DeviceActor:
 
     async def start(self, launch: Launch, secret_names: list[str]) -> int | None:
         """Start the rank's process and give its pid. Packages to install may take minutes."""
+        if launch.policy:
+            fence = await asyncio.to_thread(plan_fence, launch, self._node, secret_names)
+            launch = structs.replace(launch, fence=fence)
         secrets = read_secrets(secret_names)
         spans_nodes = launch.spec.rendezvous is not None
         interfaces = interface_variables(ray.util.get_node_ip_address()) if spans_nodes else {}
@@ -109,7 +118,8 @@ class DeviceActor:
                 raise JobError(output.mask(str(error))) from None
             self._workspace.index_restored()
             listener, self._listener = self._listener, None
-            process = RankProcess(server, output)
+            site = Packages(Path(launch.packages)).site if launch.packages else None
+            process = RankProcess(server, output, partial(package_versions, site))
             await process.start(launch, listener.detach() if listener else None)
             self._process = process
         return process.pid
@@ -154,13 +164,22 @@ class DeviceActor:
 
     async def store(self, moves: dict[str, str]) -> bool:
         """Store local files at these paths. False where the service must use `read` instead."""
-        return await self._mount.store(moves)
+        if not await self._mount.in_sight():
+            return False
+        secured = await self._in_workspace(Workspace.secure, moves)
+        try:
+            return await self._mount.store(secured)
+        finally:
+            await self.discard(list(secured))
 
     async def read(self, source: str, start: int) -> bytes:
         """A chunk of a local file. A short one is the last."""
 
+        assert self._workspace is not None
+        root = self._workspace.root
+
         def read() -> bytes:
-            with Path(source).open("rb") as file:
+            with open_below(root, source) as file:
                 file.seek(start)
                 return file.read(CHUNK_BYTES)
 
@@ -172,9 +191,10 @@ class DeviceActor:
             self._preparing.cancel()
         async with self._turn:
             await self.kill()
-            if self._process and self._process.lost_server:
+            if self._had_fenced_installer or (self._process and self._process.lost_server):
                 self._servers.kill_orphans()
             self._servers.release()
+            self._had_fenced_installer = False
             if self._listener:
                 self._listener.close()
             workspace = self._workspace
@@ -187,10 +207,12 @@ class DeviceActor:
         """Install the job's packages, and find or start a fork server that suits it."""
         packages = None
         if pip := launch.spec.config["environment"]["pip"]:
-            variables = {**self._servers.warm.variables, **launch.variables}
-            packages = await install(pip, Path(launch.spec.cache_dir), variables)
+            self._had_fenced_installer = launch.fence is not None
+            places = launch.fence.variables if launch.fence else {}
+            variables = {**self._servers.warm.variables, **places, **launch.variables}
+            packages = await install(pip, Path(launch.spec.cache_dir), variables, launch.fence)
             launch = structs.replace(launch, packages=str(packages.folder))
-        return await self._servers.choose(launch.variables, packages), launch
+        return await self._servers.choose(launch.variables, packages, launch.fence), launch
 
     async def _in_workspace(self, method: Callable[..., T], *args: object) -> T:
         async with self._turn:

@@ -9,7 +9,6 @@ import hashlib
 import io
 import os
 import secrets
-import shutil
 from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from pathlib import Path
 
 from msgspec import msgpack
 
+from trainshed.device.job_files import copy_from_below, open_below
 from trainshed_core.errors import JobError
 from trainshed_core.protocol import ArtifactSnapshot, FileInfo
 
@@ -40,9 +40,12 @@ class Copies:
 class ArtifactFolder:
     """Its index lies in `work_dir`, so that a rank and its actor can take turns."""
 
-    def __init__(self, folder: str | Path, work_dir: str | Path) -> None:
+    def __init__(
+        self, folder: str | Path, work_dir: str | Path, copies: Path | None = None
+    ) -> None:
+        """The actor keeps its `copies` where the job cannot write."""
         self._folder = Path(folder)
-        self._copies = Path(work_dir, ".artifact-copies")
+        self._copies = copies or Path(work_dir, ".artifact-copies")
         self._index = Path(work_dir, ".artifact-index")
 
     def copy(self, available: Container[str] | None = None) -> Copies:
@@ -64,7 +67,7 @@ class ArtifactFolder:
                 if file and known == stamp and (available is None or file.sha256 in available):
                     copies.unchanged[name] = stamp, file
                     continue
-                copy = shutil.copyfile(path, self._copies / secrets.token_hex(8))
+                copy = copy_from_below(self._folder, path.path, self._copies / secrets.token_hex(8))
                 # A file that is written again within this tick of that clock keeps its stamp.
                 copies.changed[name] = stamp if stamp[2] < now else None, copy
         return copies
@@ -84,7 +87,8 @@ class ArtifactFolder:
     def remember(self, index: Mapping[str, tuple[Stamp | None, FileInfo]]) -> None:
         """Take these for the files that the service has already."""
         draft = self._index.with_suffix(f".{secrets.token_hex(4)}")
-        draft.write_bytes(msgpack.encode(index))
+        with draft.open("xb") as file:  # Which follows no link.
+            file.write(msgpack.encode(index))
         draft.replace(self._index)
 
     def flush_open_files(self) -> None:
@@ -126,7 +130,8 @@ class ArtifactFolder:
 
     def _read_index(self) -> Index:
         try:
-            return msgpack.decode(self._index.read_bytes(), type=Index)
+            with open_below(self._index.parent, self._index.name) as file:
+                return msgpack.decode(file.read(), type=Index)
         except FileNotFoundError:
             return {}
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from msgspec import msgpack, structs
 
 from trainshed.device.debugging import refuse_breakpoint
+from trainshed.device.fence import enter_fence
 from trainshed.device.packages import Packages
 from trainshed.training.attempt import run_attempt
 from trainshed_core.errors import JobError
@@ -38,6 +39,9 @@ class SocketLink:
         self.launch = msgpack.decode(read_frame(self._incoming) or b"", type=Launch)
         self._commands = deque(self.launch.commands)
         self._pid = os.getpid()
+
+    def listen(self) -> None:
+        """Start taking commands."""
         threading.Thread(target=self._listen, name="commands", daemon=True).start()
 
     def send(self, message: Message) -> None:
@@ -82,6 +86,9 @@ def run_child(lifeline: int, output: int, link_fd: int, listen_fd: int | None = 
     atexit._clear()  # The fork server's. The job's own run below.
 
     link = SocketLink(link_fd)
+    if link.launch.fence:
+        enter_fence(link.launch.fence)
+    link.listen()
     spec = link.launch.spec
     if spec.rendezvous and listen_fd is not None:
         spec = structs.replace(

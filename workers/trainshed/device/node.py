@@ -64,16 +64,16 @@ def tidy(node: Path) -> None:
                 else:
                     remove(folder)
         entries = []
-        for entry in node.glob("cache/*"):
-            with suppress(FileNotFoundError):
-                status = entry.stat()
-                used = status.st_mtime if entry.is_dir() else status.st_atime
+        for entry in (*node.glob("cache/*"), *node.glob("members/*/*")):
+            with suppress(OSError, RecursionError):  # A member's may hold anything.
+                status = entry.lstat()
+                used = status.st_mtime if _is_folder(entry) else status.st_atime
                 entries.append((used, _size(entry), entry))
         excess = sum(size for _, size, _ in entries) - limit
         for used, size, entry in sorted(entries):
             # Attempts hold hard links to files, but read folders where they lie.
-            if excess > 0 and (used < in_use_since or entry.is_file()):
-                if entry.is_dir():  # Or a job that starts now would find half of it.
+            if excess > 0 and (used < in_use_since or not _is_folder(entry)):
+                if _is_folder(entry):  # Or a job that starts now would find half of it.
                     with suppress(OSError):
                         entry = entry.rename(entry.with_name(f"evicted-{secrets.token_hex(8)}"))
                 remove(entry)
@@ -81,10 +81,15 @@ def tidy(node: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
+    if _is_folder(path):
+        with suppress(RecursionError):
+            shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def _is_folder(path: Path) -> bool:
+    return not path.is_symlink() and path.is_dir()
 
 
 def _is_held(folder: Path) -> bool:
@@ -108,8 +113,8 @@ _folder_sizes: dict[tuple[Path, int], int] = {}
 
 
 def _size(entry: Path) -> int:
-    status = entry.stat()
-    if not entry.is_dir():
+    status = entry.lstat()
+    if not _is_folder(entry):
         return status.st_size
     # A finished entry never changes, and may hold a million images: walk it once.
     key = (entry, status.st_ino)

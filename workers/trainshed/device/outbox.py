@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from trainshed_core.events import EventBatch, LogBatch, Media
-from trainshed_core.protocol import Message, Progress
+from trainshed_core.protocol import Message, Progress, Used
 
 MAX_BYTES = 256 * 2**20
 """Past this, some five million events, the rank waits for the service."""
@@ -31,7 +31,7 @@ class Outbox:
         self._some.set()
         first_events = isinstance(message, EventBatch) and not self._had_events
         self._had_events |= first_events
-        routine = isinstance(message, EventBatch | Media | LogBatch | Progress)
+        routine = isinstance(message, EventBatch | Media | LogBatch | Progress | Used)
         if first_events or not routine or self._bytes > MAX_DELIVERY_BYTES:
             self.hurry()
 

@@ -6,6 +6,7 @@ pip therefore installs only what is missing there, and never removes anything of
 
 import asyncio
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -19,15 +20,20 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
+from subprocess import PIPE
 
 from trainshed.data.cache import fingerprint
 from trainshed.data.files import locate
 from trainshed.device.environment import search_path
+from trainshed.device.fence import process_options
+from trainshed.device.versions import node_folders
 from trainshed_core.errors import JobError
+from trainshed_core.launch import Fence
 from trainshed_core.lifeline import die_with_parent
 from trainshed_core.locks import locked
 
 INSTALL_SECONDS = 1800
+_FIELD = "environment.pip"
 _KEPT = ("torch", "trainshed")
 """The node's torch is built for its GPUs, and all ranks of a job must have the same two."""
 
@@ -52,35 +58,47 @@ class Packages:
     def activate(self) -> None:
         """Put them before the node's packages, in this process and those that it starts."""
         if str(self.site) not in sys.path:
-            own = [sys.path.index(path) for path in _node_folders() if path in sys.path]
+            own = [sys.path.index(path) for path in node_folders() if path in sys.path]
             sys.path.insert(min(own, default=len(sys.path)), str(self.site))
         site.addsitedir(str(self.site))  # Which runs their .pth files.
         os.environ["PYTHONPATH"] = search_path(os.environ.get("PYTHONPATH"), str(self.site))
         os.environ["PATH"] = search_path(str(self.folder / "bin"), os.environ.get("PATH"))
 
 
-async def install(pip: Sequence[str] | str, cache: Path, variables: Mapping[str, str]) -> Packages:
+async def install(
+    pip: Sequence[str] | str, cache: Path, variables: Mapping[str, str], fence: Fence | None = None
+) -> Packages:
     """`pip` is the config's value, with local paths for uploads. pip runs with `variables`."""
     if isinstance(pip, str):
-        pip = str((await asyncio.to_thread(locate, pip, "environment.pip", cache)).path)
-    lines = [pip] if isinstance(pip, str) else list(pip)
+        pip = os.path.expanduser(pip)  # noqa: PTH111
+    # Any other file that a fenced job names is opened only inside its fence.
+    if fence is None or _names_only_uploads(pip, Path(fence.uploads)):
+        if isinstance(pip, str):
+            pip = str((await asyncio.to_thread(locate, pip, _FIELD, cache)).path)
+        packages, _ = await asyncio.to_thread(_plan, pip, cache, variables)
+        if packages.installed:
+            os.utime(packages.folder, follow_symlinks=False)
+            return packages
+    return Packages(cache / await _run_installer(pip, cache, variables, fence))
+
+
+def _names_only_uploads(pip: Sequence[str] | str, uploads: Path) -> bool:
+    paths = [pip] if isinstance(pip, str) else [line for line in pip if line.startswith("/")]
+    return all(uploads in path.parents and ".." not in path.parts for path in map(Path, paths))
+
+
+def _plan(
+    pip: Sequence[str] | str, cache: Path, variables: Mapping[str, str]
+) -> tuple[Packages, list[str]]:
+    """Where the packages belong, and pip's arguments."""
+    lines = [str(locate(pip, _FIELD, cache).path)] if isinstance(pip, str) else list(pip)
     files = lines if isinstance(pip, str) else [line for line in lines if _is_requirements(line)]
-    key = await asyncio.to_thread(_key, lines, files, variables)
-    packages = Packages(cache / f"packages-{key}")
-    if not packages.installed:
-        arguments = [f"-r{line}" if line in files else line for line in lines]
-        await _run_installer(packages.folder, arguments, variables)
-    os.utime(packages.folder)
-    return packages
+    packages = Packages(cache / f"packages-{_key(lines, files, variables)}")
+    return packages, [f"-r{line}" if line in files else line for line in lines]
 
 
 def _is_requirements(line: str) -> bool:
     return line.startswith("/") and line.endswith(".txt")
-
-
-def _node_folders() -> list[str]:
-    user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-    return [folder for folder in user + site.getsitepackages() if Path(folder).is_dir()]
 
 
 def _key(lines: list[str], files: list[str], variables: Mapping[str, str]) -> str:
@@ -95,32 +113,34 @@ def _key(lines: list[str], files: list[str], variables: Mapping[str, str]) -> st
         return fingerprint(Path(line)) if line.startswith("/") and Path(line).exists() else line
 
     settings = sorted(item for item in variables.items() if item[0].startswith("PIP_"))
-    node = [(folder, Path(folder).stat().st_mtime_ns) for folder in _node_folders()]
+    node = [(folder, Path(folder).stat().st_mtime_ns) for folder in node_folders()]
     described = ascii([[*map(identity, lines)], settings, node, sys.version, socket.gethostname()])
     return hashlib.sha256(described.encode()).hexdigest()[:32]
 
 
-async def _run_installer(folder: Path, lines: list[str], variables: Mapping[str, str]) -> None:
-    """In a process of its own, so that pip and all that it starts end with this call."""
+async def _run_installer(
+    pip: Sequence[str] | str, cache: Path, variables: Mapping[str, str], fence: Fence | None
+) -> str:
+    """Gives their folder's name. All that its process starts ends with this call."""
     theirs, lifeline = os.pipe()
-    where = f"environment.pip: the packages could not be installed on {socket.gethostname()}"
+    where = f"{_FIELD}: the packages could not be installed on {socket.gethostname()}"
+    installer = [sys.executable, "-Pm", __name__, str(theirs), str(cache)]
     try:
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-Pm", __name__, str(theirs), str(folder), *lines),
-            pass_fds=[theirs],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=variables,
-        )
-        said, _ = await asyncio.wait_for(process.communicate(), INSTALL_SECONDS)
+        with process_options(installer, variables, [theirs], fence) as (command, options):
+            process = await asyncio.create_subprocess_exec(
+                *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, **options
+            )
+        asked = process.communicate(json.dumps(pip).encode())
+        answer, said = await asyncio.wait_for(asked, INSTALL_SECONDS)
     except TimeoutError:
         raise JobError(f"{where} within {INSTALL_SECONDS} s; check its way to the index") from None
     finally:
         os.close(lifeline)
         os.close(theirs)
-    if process.returncode:
+    names = re.findall(rb"packages-[0-9a-f]{32}", answer)
+    if process.returncode or not names:
         raise JobError("\n".join([where, *said.decode(errors="replace").splitlines()[-25:]]))
+    return str(names[-1].decode())
 
 
 def _build(packages: Packages, lines: list[str]) -> None:
@@ -128,7 +148,7 @@ def _build(packages: Packages, lines: list[str]) -> None:
     folder = packages.folder
     shutil.rmtree(folder, ignore_errors=True)  # Left by an installer that was killed.
     venv.create(folder, symlinks=True, with_pip=find_spec("pip") is None)
-    additions = (f"import site; site.addsitedir({path!a})\n" for path in _node_folders())
+    additions = (f"import site; site.addsitedir({path!a})\n" for path in node_folders())
     (packages.site / "_trainshed_node.pth").write_text("".join(additions))
     kept = [f"{name}=={d.version}" for name in _KEPT for d in [*distributions(name=name)][:1]]
     (folder / "kept.txt").write_text("\n".join(kept))
@@ -140,7 +160,7 @@ def _build(packages: Packages, lines: list[str]) -> None:
     options = ["--no-input", "--no-user", "--disable-pip-version-check", "--progress-bar=off"]
     # Compiling every module takes longer than importing the few that a job uses.
     options.append("--no-compile")
-    done = subprocess.run([*command, *options], cwd=folder, stdout=subprocess.PIPE)
+    done = subprocess.run([*command, *options], cwd=folder, stdout=PIPE)
     replaced = packages.names.intersection(_KEPT)
     if not (done.returncode or replaced):
         (folder / "installed").touch()
@@ -153,16 +173,21 @@ def _build(packages: Packages, lines: list[str]) -> None:
     sys.exit(cause.strip() or 1)
 
 
-def _main(lifeline: int, folder: Path, lines: list[str]) -> None:
+def _main(lifeline: int, cache: Path) -> None:
     die_with_parent(lifeline)
-    packages = Packages(folder)
-    workshop = folder.with_suffix(".making")
+    try:
+        packages, lines = _plan(json.load(sys.stdin), cache, os.environ)
+    except JobError as error:
+        sys.exit(str(error))
+    workshop = packages.folder.with_suffix(".making")
     workshop.mkdir(exist_ok=True)
     os.utime(workshop)
     with locked(workshop / "lock"):
         if not packages.installed:
             _build(packages, lines)
+    os.utime(packages.folder)
+    print(packages.folder.name)
 
 
 if __name__ == "__main__":
-    _main(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
+    _main(int(sys.argv[1]), Path(sys.argv[2]))

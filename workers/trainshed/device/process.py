@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,14 +14,24 @@ import psutil
 from msgspec import msgpack, structs
 
 from trainshed.device.exits import describe_exit
+from trainshed.device.job_files import check_part
 from trainshed.device.outbox import Outbox
 from trainshed.device.output import Output
 from trainshed.device.servers import ForkServer
 from trainshed_core.at import At
+from trainshed_core.errors import JobError
 from trainshed_core.events import LogBatch, Media
 from trainshed_core.frames import frame, next_frame
 from trainshed_core.launch import Launch
-from trainshed_core.protocol import Command, Failed, Message, Outcome, Progress
+from trainshed_core.protocol import (
+    CheckpointPart,
+    Command,
+    Failed,
+    Message,
+    Outcome,
+    PackageVersions,
+    Progress,
+)
 
 STOPPED_SECONDS = 3
 """How long a process may lie stopped by a signal before it counts as frozen."""
@@ -28,6 +39,8 @@ EXIT_SECONDS = 10
 """How long a process may take to exit once its work is done."""
 LAST_WRITES_SECONDS = 1
 """A file that was modified this shortly before a process was killed may be half written."""
+VERSIONS_SECONDS = 1
+"""The packages' versions are sent this long after the start, or with a short job's outcome."""
 _READ_BYTES = 2**16
 _MESSAGE = msgpack.Decoder(Message)
 
@@ -44,7 +57,10 @@ class Interruption:
 class RankProcess:
     """A child of the fork server. Its outbox ends with exactly one outcome, whatever it does."""
 
-    def __init__(self, server: ForkServer, output: Output) -> None:
+    def __init__(
+        self, server: ForkServer, output: Output, versions: Callable[[], dict[str, str]]
+    ) -> None:
+        """`versions` gives those of the job's packages."""
         self.outbox = Outbox()
         self.pid: int | None = None
         self.interruption: Interruption | None = None
@@ -53,6 +69,8 @@ class RankProcess:
         self._runs_script = False
         self._server = server
         self._output = output
+        self._versions: Callable[[], dict[str, str]] | None = versions
+        self._work_dir = ""
         self._lifeline: int | None = None
         self._at: At | None = None
         self._outcome: Outcome | None = None
@@ -61,6 +79,9 @@ class RankProcess:
 
     async def start(self, launch: Launch, listener: int | None) -> None:
         self._runs_script = bool(launch.spec.config.get("script"))
+        self._work_dir = launch.spec.work_dir
+        if launch.spec.rank:
+            self._versions = None
         lifeline, self._lifeline = os.pipe()
         output, their_output = os.pipe()
         link, their_link = socket.socketpair()
@@ -76,7 +97,7 @@ class RankProcess:
         self._pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
             lambda: asyncio.StreamReaderProtocol(printed), os.fdopen(output, "rb")
         )
-        self.pid = await self._server.answer()
+        self.pid = await self._server.child_pid()
         self._supervisor = asyncio.create_task(self._supervise(messages, printed))
 
     def command(self, command: Command) -> None:
@@ -132,6 +153,7 @@ class RankProcess:
             asyncio.create_task(self._read_messages(messages)),
             asyncio.create_task(self._read_output(printed)),
         ]
+        asyncio.get_running_loop().call_later(VERSIONS_SECONDS, self._send_versions)
         code = await self._server.answer()
         self.lost_server = code is None
         if code is None:
@@ -145,6 +167,7 @@ class RankProcess:
             late.cancel()
         self._commands.close()
         self._pipe.close()
+        self._send_versions()
         self.outbox.put(self._outcome or Failed(describe_exit(code), retry=True, at=self._at), 0)
 
     async def _read_messages(self, stream: asyncio.StreamReader) -> None:
@@ -158,6 +181,12 @@ class RankProcess:
                 )
             if isinstance(message, Media):
                 message = self._masked(message)
+            if isinstance(message, CheckpointPart):
+                try:
+                    check_part(message, self._work_dir)
+                except JobError as error:
+                    message = Failed(str(error), retry=False, at=self._at)
+                    self.kill()
             if isinstance(message, Outcome):
                 # Held back until the process has gone, so that it follows the last log line.
                 self._outcome = message
@@ -167,6 +196,11 @@ class RankProcess:
                 self._at = message.at
             self.outbox.put(message, len(body))
             await self.outbox.room()
+
+    def _send_versions(self) -> None:
+        if versions := self._versions:
+            self._versions = None
+            self.outbox.put(PackageVersions(versions()), 0)
 
     def _masked(self, item: Media) -> Media:
         mask = self._output.mask

@@ -14,10 +14,12 @@ import psutil
 from msgspec import msgpack
 
 from trainshed.device.environment import default_variables, search_path
+from trainshed.device.fence import process_options
 from trainshed.device.packages import Packages
 from trainshed.device.startup import Consulted
 from trainshed_core.errors import JobError
 from trainshed_core.frames import next_frame
+from trainshed_core.launch import Fence
 
 START_SECONDS = 600
 """How long importing torch may take. A cold network file system needs minutes."""
@@ -29,8 +31,11 @@ _STACK_SECONDS = 1
 
 
 class ForkServer:
-    def __init__(self, variables: Mapping[str, str], node: Path) -> None:
+    def __init__(
+        self, variables: Mapping[str, str], node: Path, fence: Fence | None = None
+    ) -> None:
         self.variables = variables
+        self.is_fenced = fence is not None
         self.consulted = Consulted()
         self._control, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
@@ -39,14 +44,10 @@ class ForkServer:
         self._writer: asyncio.StreamWriter | None = None
         descriptors = (theirs.fileno(), lifeline, self._stacks)
         arguments = [*map(str, descriptors), str(_STACK_SIGNAL), str(node)]
-        with theirs:
+        server = [sys.executable, "-Pum", "trainshed.device.forkserver", *arguments]
+        with theirs, process_options(server, variables, descriptors, fence) as (command, options):
             self._process = subprocess.Popen(
-                [sys.executable, "-Pum", "trainshed.device.forkserver", *arguments],
-                pass_fds=descriptors,
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                env=variables,
+                command, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, **options
             )
         os.close(lifeline)
 
@@ -76,6 +77,15 @@ class ForkServer:
 
     def fork(self, descriptors: list[int]) -> None:
         socket.send_fds(self._control, [b"."], descriptors)
+
+    async def child_pid(self) -> int | None:
+        """Of the child just forked. A fenced server runs a member's code, and may name any."""
+        pid = await self.answer()
+        if pid is None or not self.is_fenced:
+            return pid
+        with suppress(psutil.Error, ValueError, OverflowError):
+            return pid if psutil.Process(pid).ppid() == self.pid else None
+        return None
 
     async def answer(self) -> int | None:
         """Its next number, or None if it has died."""
@@ -117,18 +127,26 @@ class ForkServers:
         self._spare: ForkServer | None = None
         self._expiry: asyncio.TimerHandle | None = None
 
-    async def choose(self, variables: Mapping[str, str], packages: Packages | None) -> ForkServer:
-        """A server whose imports have seen as much of these as can matter to them."""
+    async def choose(
+        self, variables: Mapping[str, str], packages: Packages | None, fence: Fence | None
+    ) -> ForkServer:
+        """A server whose imports have seen as much of these as can matter to them.
+
+        Either can make a new server run the job's code. So it starts inside the job's fence, and
+        serves no other attempt.
+        """
         wanted = self._needed(variables, packages)
         if wanted == self.warm.variables:
             return self.warm
         if self._expiry:
             self._expiry.cancel()
             self._expiry = None
-        if self._spare and self._spare.alive and self._spare.variables == wanted:
+        if fence:
+            wanted |= {name: v for name, v in fence.variables.items() if name not in variables}
+        elif self._spare and self._spare.alive and self._spare.variables == wanted:
             return self._spare
         self.close_spare()
-        spare = self._spare = ForkServer(wanted, self._node)
+        spare = self._spare = ForkServer(wanted, self._node, fence)
         try:
             await spare.ready()
         except BaseException as error:
@@ -140,7 +158,9 @@ class ForkServers:
 
     def release(self) -> None:
         """The job is over."""
-        if self._spare and not self._expiry:
+        if self._spare and self._spare.is_fenced:
+            self.close_spare()
+        elif self._spare and not self._expiry:
             self._expiry = asyncio.get_running_loop().call_later(SPARE_SECONDS, self.close_spare)
 
     def kill_orphans(self) -> None:
@@ -157,6 +177,8 @@ class ForkServers:
         spare, self._spare = self._spare, None
         if spare:
             spare.close()
+            if spare.is_fenced:
+                self.kill_orphans()
 
     def _needed(self, variables: Mapping[str, str], packages: Packages | None) -> dict[str, str]:
         consulted, default = self.warm.consulted, self.warm.variables

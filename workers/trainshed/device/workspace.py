@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainshed.device.artifacts import ArtifactFolder, Index, sha256_of, stamp_of
-from trainshed.device.node import Hold, host_id, remove, tidy
+from trainshed.device.job_files import check_files, link_from_below, remove_below
+from trainshed.device.node import Hold, host_id, tidy
 from trainshed_core.launch import Damaged, Folders, Input
 from trainshed_core.protocol import ArtifactSnapshot, FileInfo
 from trainshed_core.storage import CHUNK_BYTES, Storage, link_or_copy
@@ -23,7 +24,10 @@ class Workspace:
         folders = Folders(str(node), host_id(), job_id, attempt)
         self.root = Path(folders.root)
         self.hold = Hold(node, self.root)
-        self.artifacts = ArtifactFolder(folders / Folders.ARTIFACTS, folders / Folders.WORK)
+        self._outgoing = self.root / Folders.OUTGOING
+        self.artifacts = ArtifactFolder(
+            folders / Folders.ARTIFACTS, folders / Folders.WORK, self._outgoing
+        )
         self._node = node
         self._cache = Path(folders.cache)
         self._restored: Index = {}
@@ -67,9 +71,16 @@ class Workspace:
     def discard(self, paths: list[str]) -> None:
         """Remove these files or folders of the attempt. Paths outside its folder are ignored."""
         for path in paths:
-            target = Path(os.path.normpath(self.root / path))
-            if self.root in target.parents:
-                remove(target)
+            remove_below(self.root, path)
+
+    def secure(self, moves: dict[str, str]) -> dict[str, str]:
+        """`moves`, with each file under a second name that the job cannot turn into a link."""
+        self._outgoing.mkdir(exist_ok=True)
+        secured = {}
+        for source, path in moves.items():
+            link_from_below(self.root, source, target := self._outgoing / secrets.token_hex(8))
+            secured[str(target)] = path
+        return secured
 
     def index_restored(self) -> None:
         """Spare the first snapshot a copy of the artifacts that were put back."""
@@ -77,7 +88,9 @@ class Workspace:
             self.artifacts.remember(self._restored)
 
     def snapshot(self, available: Container[str]) -> ArtifactSnapshot:
-        return self.artifacts.describe(self.artifacts.copy(available))
+        snapshot = self.artifacts.describe(self.artifacts.copy(available))
+        check_files(snapshot.files)  # The job may have written the index.
+        return snapshot
 
     def _place_cached(self, wanted: Input) -> bool:
         cached = self._cache / wanted.file.sha256

@@ -22,6 +22,7 @@ from trainshed.script.program import run_program
 from trainshed.script.state import load_state
 from trainshed.script.tensorboard import EventFiles
 from trainshed.script.uplink import Uplink
+from trainshed.training.checkpoints.inputs import InputRecord
 from trainshed.training.failure import failure
 from trainshed.training.reporter import Reporter
 from trainshed_core.at import At, Operation
@@ -95,7 +96,12 @@ class _Supervisor:
             self._reporter = Reporter(self._uplink, caller="trainshed")
             self._report(is_active=True)
             self._reporter.hurry()
+            # Only for provenance: a script's checkpoints hold no record to compare with.
+            inputs = InputRecord(structs.replace(self._spec, resume_from=None), self._uplink.send)
+            if self._spec.rank == 0:
+                inputs.begin()
             code = self._follow(pid)
+            inputs.wait()
         finally:
             if code is None:
                 with suppress(ProcessLookupError):

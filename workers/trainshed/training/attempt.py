@@ -62,7 +62,7 @@ def run_attempt(spec: AttemptSpec, link: Link) -> None:
     try:
         attempt = _Attempt(spec, reporter, writer)
         outcome: Outcome = attempt.run_to_end()
-        writer.wait()
+        writer.finish()
         reporter.close()
     except BaseException as error:  # Job code may call sys.exit, too.
         exit_if_forked(pid, error)

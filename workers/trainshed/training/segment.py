@@ -1,16 +1,20 @@
 """Memory that the ranks on one host share, and a barrier that orders their use of it.
 
-Both are unnamed files, which a rank opens through its owner's entry in /proc. So /dev/shm sets no
-limit on their size, and nothing is left of them when the ranks end, however they end.
+Both are unnamed files, so /dev/shm sets no limit on their size, and nothing is left of them when
+the ranks end, however they end. Ranks hand them to each other over Unix sockets, since fenced ones
+cannot look into each other's entries in /proc.
 """
 
 import ctypes
 import mmap
 import os
 import select
+import socket
+import struct
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
 
@@ -21,9 +25,6 @@ SPIN_SECONDS = 0.02
 
 WRITE_BYTES = 256 << 10
 """Up to the size of a core's own cache, libc copies without first fetching what it overwrites."""
-
-Address = tuple[int, int, int]
-"""A process, one of its descriptors, and that file's inode."""
 
 
 class PeerLostError(ConnectionError):
@@ -88,29 +89,57 @@ def open_segment(
         for incoming, outgoing in pipes:
             kept.callback(os.close, incoming)
             lent.callback(os.close, outgoing)
-        offer = {"pipes": [_address(outgoing) for _, outgoing in pipes], "memory": None}
+        # Each is a rank, the place of the descriptor among those that it gets, and the descriptor.
+        parcels = [((rank - d) % ranks, k, pipes[k][1]) for k, d in enumerate(distances)]
         if rank == 0 and (created := _create(size)) is not None:
             lent.callback(os.close, created)
-            offer["memory"] = _address(created)  # type: ignore[assignment]
-        offers = gather(offer)
-        if offers[0]["memory"] is None:
-            return None
+            parcels += [(peer, len(distances), created) for peer in range(ranks)]
+        received = _exchange(parcels, gather)
+        for k, descriptor in received.items():
+            (kept if k < len(distances) else lent).callback(os.close, descriptor)
 
-        rounds, memory = [], None
-        try:
-            for k, distance in enumerate(distances):
-                outgoing = _open(offers[(rank + distance) % ranks]["pipes"][k], os.O_WRONLY)
-                kept.callback(os.close, outgoing)
-                rounds.append((outgoing, pipes[k][0]))
-            descriptor = _open(offers[0]["memory"], os.O_RDWR)
-            lent.callback(os.close, descriptor)
-            memory = mmap.mmap(descriptor, size)
-        except OSError:
-            pass  # Another container on this host, say.
+        memory = None
+        if len(received) > len(distances):
+            with suppress(OSError):
+                memory = mmap.mmap(received[len(distances)], size)
         if any(gather(memory is None)) or memory is None:
             return None
         kept.pop_all()
-        return Segment(memory, rounds)
+        return Segment(memory, [(received[k], incoming) for k, (incoming, _) in enumerate(pipes)])
+
+
+def _exchange(
+    parcels: list[tuple[int, int, int]], gather: Callable[[Any], list[Any]]
+) -> dict[int, int]:
+    """Send each descriptor to its rank. Gives those that have come here, by their places."""
+    with ExitStack() as stack:
+        box = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+        box.setblocking(False)
+        folder = ""
+        with suppress(OSError):
+            folder = str(Path(stack.enter_context(TemporaryDirectory())).resolve())
+            box.bind(_socket_in(folder, stack))
+        folders = gather(folder)
+        for peer, place, descriptor in parcels:
+            with suppress(OSError):  # The peer is in another container on this host, say.
+                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor)
+                box.sendmsg([bytes([place])], [rights], 0, _socket_in(folders[peer], stack))
+        gather(None)  # All is sent.
+        received = {}
+        with suppress(BlockingIOError):
+            while True:
+                data, descriptors, *_ = socket.recv_fds(box, 1, 1)
+                for descriptor in descriptors:
+                    os.set_inheritable(descriptor, False)
+                    received[data[0]] = descriptor
+        return received
+
+
+def _socket_in(folder: str, stack: ExitStack) -> str:
+    """A path that fits in a socket's 107 bytes, however long the folder's is."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    stack.callback(os.close, descriptor)
+    return f"/proc/self/fd/{descriptor}/socket"
 
 
 def _create(size: int) -> int | None:
@@ -126,15 +155,3 @@ def _create(size: int) -> int | None:
             os.close(descriptor)
         return None
     return descriptor
-
-
-def _address(descriptor: int) -> Address:
-    return os.getpid(), descriptor, os.fstat(descriptor).st_ino
-
-
-def _open(address: Address, flags: int) -> int:
-    process, descriptor, inode = address
-    path = Path(f"/proc/{process}/fd/{descriptor}")
-    if path.stat().st_ino != inode:
-        raise FileNotFoundError(path)  # The same process id in another namespace.
-    return os.open(path, flags)

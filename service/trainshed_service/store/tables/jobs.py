@@ -11,6 +11,7 @@ from sqlalchemy import (
     Integer,
     Table,
     Text,
+    false,
     true,
 )
 
@@ -30,6 +31,10 @@ jobs = Table(
     Column("config", Json, nullable=False),
     Column("sweep", Text),  # the id of the sweep that it is a trial of
     Column("notify", Json),  # that part of the config, kept apart since its URL is a secret
+    Column("from_fenced", Boolean, nullable=False, server_default=false()),  # see store/trust.py
+    Column("git", Json),
+    Column("packages", Text),  # the hash of a row of `package_sets`
+    Column("paths_read", Json),
     Column("idempotency_key", Text, unique=True),
     Column("request_hash", Text),
     Column("state", Text, nullable=False),
@@ -69,6 +74,14 @@ def job_column(*, primary_key: bool = True) -> Column[int]:
         "job", ForeignKey(jobs.c.key, ondelete="CASCADE"), primary_key=primary_key, nullable=False
     )
 
+
+# Most jobs have the same versions, so each set is stored once.
+package_sets = Table(
+    "package_sets",
+    metadata,
+    Column("sha256", Text, primary_key=True),
+    Column("versions", Json, nullable=False),
+)
 
 job_labels = Table(
     "job_labels",

@@ -16,6 +16,7 @@ sweeps = Table(
     Column("labels", Json, nullable=False),
     Column("config", Json, nullable=False),
     Column("notify", Json),  # that part of the config, kept apart since its URL is a secret
+    Column("git", Json),
     Column("devices", Json, nullable=False),  # what one trial needs
     Column("idempotency_key", Text, unique=True),
     Column("request_hash", Text),

@@ -8,7 +8,7 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from trainshed_core.config.data import idx_labels_beside
 from trainshed_core.config.uploads import find_texts, is_url
 from trainshed_core.errors import JobError
 from trainshed_core.folders import is_litter
-from trainshed_core.protocol import AttemptSpec
+from trainshed_core.protocol import AttemptSpec, PathInput, PathsRead
 
 HASH_SECONDS = 5
 """How long into an attempt its checkpoints wait for the hashes. After that, they go without."""
@@ -37,8 +37,9 @@ class Version(Struct):
 class InputRecord:
     """Each node has one, which goes into every checkpoint as `inputs-<rank>.json`."""
 
-    def __init__(self, spec: AttemptSpec) -> None:
+    def __init__(self, spec: AttemptSpec, send: Callable[[PathsRead], None]) -> None:
         self._spec = spec
+        self._send = send
         self._cache = Path(spec.cache_dir)
         self._versions: list[Version] = []
         self._stamped = threading.Event()
@@ -58,21 +59,26 @@ class InputRecord:
         self._thread = threading.Thread(target=self._describe, args=[inputs], daemon=True)
         self._thread.start()
 
+    def wait(self) -> None:
+        """For the hashes, while the attempt is young."""
+        if self._thread is not None:
+            self._stamped.wait()
+            self._thread.join(max(0, self._deadline - time.monotonic()))
+
     def save(self, folder: Path) -> list[Path]:
         """Write the record into a checkpoint's folder, if there is anything to record."""
         if self._thread is None:
             return []
-        self._stamped.wait()
-        self._thread.join(max(0, self._deadline - time.monotonic()))
+        self.wait()
         file = folder / f"inputs-{self._spec.rank}.json"
         file.write_bytes(json.encode(self._versions))
         return [file]
 
     def _inputs(self) -> Iterator["_Input"]:
-        """The job's code and data files, and the files that its data factory is given."""
+        """The job's code and data files, and the files that its data factory or script is given."""
         data = self._spec.config.get("data") or {}
         for field, source, place in find_texts(self._spec.config):
-            if is_upload(Path(source)) or not (field == "code" or field.startswith("data.")):
+            if is_upload(Path(source)) or field.partition(".")[0] not in ("code", "data", "script"):
                 continue
             if place == "argument":
                 # A folder among the arguments is as often a cache as it is data.
@@ -116,8 +122,15 @@ class InputRecord:
                     self._versions.append(found.version())
             finally:
                 self._stamped.set()
+            self._report()
             for found, version in zip(inputs, self._versions, strict=True):
                 version.sha256 = found.sha256(version, self._cache)
+            self._report()
+
+    def _report(self) -> None:
+        """For the job's provenance."""
+        if self._spec.rank == 0:
+            self._send(PathsRead([PathInput(v.field, v.size, v.sha256) for v in self._versions]))
 
 
 class _Input(Struct):
@@ -144,9 +157,11 @@ class _Input(Struct):
         digest = hashlib.sha256()
         for name, file in self._files():
             with file.open("rb") as content:
-                digest.update(
-                    ascii(name).encode() + hashlib.file_digest(content, "sha256").digest()
-                )
+                of_file = hashlib.file_digest(content, "sha256")
+            if name:
+                digest.update(ascii(name).encode() + of_file.digest())
+            else:  # A single file has the hash that `sha256sum` gives.
+                digest = of_file
         if self.version().stamp != version.stamp:
             return None
         with suppress(OSError):

@@ -28,7 +28,7 @@ class Writer:
         self._writing: Future[None] | None = None
         self._backlog = Backlog(spec)
         self._artifacts = ArtifactFolder(spec.artifact_dir, spec.work_dir)
-        self._inputs = InputRecord(spec)
+        self._inputs = InputRecord(spec, reporter.link.send)
         nodes = spec.nodes or [0] * spec.world_size
         self._is_first_of_node = nodes.index(nodes[spec.rank]) == spec.rank
         self.seconds = 0.0
@@ -39,6 +39,11 @@ class Writer:
         """Call it once the data is loaded. Raises JobError where a resume finds other inputs."""
         if self._is_first_of_node:
             self._inputs.begin()
+
+    def finish(self) -> None:
+        """Call it before the outcome is sent. Raises what a write raised."""
+        self.wait()
+        self._inputs.wait()
 
     def start(self, part: CheckpointPart, files: Files, barrier: Callable[[], object]) -> None:
         """Write the files, then send the events that came before them, then `part`.

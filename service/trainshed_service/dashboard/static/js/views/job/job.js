@@ -10,6 +10,7 @@ import { filesTab } from "./files.js";
 import { header } from "./header.js";
 import { logsTab } from "./logs.js";
 import { mediaTab } from "./media.js";
+import { provenanceTab } from "./provenance.js";
 import { speedTab } from "./speed.js";
 import { timelineTab } from "./timeline.js";
 
@@ -26,6 +27,7 @@ export const jobView = tabbedView({
     { path: "logs", label: "Logs", open: logsTab },
     { path: "timeline", label: "Timeline", open: timelineTab },
     { path: "files", label: "Files", open: filesTab },
+    { path: "provenance", label: "Provenance", open: provenanceTab },
     { path: "config", label: "Config", open: configTab(jobPath) },
   ],
 });
