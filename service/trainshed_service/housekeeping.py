@@ -1,6 +1,7 @@
 """Keeping the storage in step with the database, whatever crashes.
 
-Only `empty_trash` may be called outside the API's process, whose threads agree through `_locks`.
+Only `empty_trash` and `remove_unrecorded` may be called outside the API's process, whose threads
+agree through `_locks`.
 """
 
 import logging
@@ -9,8 +10,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import PurePosixPath
 from weakref import WeakValueDictionary
 
+from trainshed_core.schemas.jobs import ENDED
 from trainshed_core.schemas.users import SERVICE_USER
 from trainshed_core.storage import Storage
 from trainshed_service import layout
@@ -84,9 +87,37 @@ def empty_trash(store: Store, storage: Storage) -> None:
             store.files.forget_trash(path)
 
 
+def remove_unrecorded(store: Store, storage: Storage, job_id: str, attempt: int) -> set[str]:
+    """Remove what an attempt was storing when it was cut off. Gives the names that went.
+
+    Call it only while `attempt` stores nothing. Once there is a later attempt it does nothing.
+    """
+    removed: set[str] = set()
+    recorded = {
+        layout.checkpoints(job_id): {
+            PurePosixPath(checkpoint.folder).name for checkpoint in store.checkpoints.of(job_id)
+        },
+        layout.artifacts(job_id): store.files.artifact_hashes(job_id),
+        layout.shards(job_id): store.files.shard_hashes(job_id),
+    }
+    for folder, names in recorded.items():
+        for name in set(storage.names_in(folder)) - names:
+            # The storage may have hung for so long that these are the files of a later attempt.
+            if store.jobs.get(job_id).attempt != attempt:
+                return removed
+            storage.remove(f"{folder}/{name}")
+            removed.add(name)
+    return removed
+
+
 def collect_uploads(store: Store, storage: Storage, unused_seconds: float) -> None:
-    """Forget the uploads that nobody uses, and remove the files of every note that has no row."""
+    """Remove the uploads that nobody uses, and any other leftovers."""
     store.uploads.forget_unused(unused_seconds)
+    remove_leftovers(store, storage)
+
+
+def remove_leftovers(store: Store, storage: Storage) -> None:
+    """Remove the files at every noted path that have no row."""
     for path in store.leftovers.noted():
         if (lock := _lock_of(path)).acquire(blocking=False):
             try:
@@ -168,13 +199,16 @@ def _noting(store: Store, storage: Storage, path: str) -> Iterator[None]:
 
 
 def _settle(store: Store, storage: Storage, path: str) -> None:
-    """Remove a noted path unless it has its row, then the note. The caller holds its lock."""
+    """Remove what has no row at a noted path, then the note. The caller holds its lock."""
+    folder, name, *_ = path.split("/")
     with _logging_failure(f"remove {path}"):
         if not store.leftovers.is_owned(path):
             storage.remove(path)
             parent = path.rpartition("/")[0]
             if parent not in _FOLDERS and not storage.names_in(parent):
                 storage.remove(parent)
+        elif folder == layout.JOBS and (job := store.jobs.get(name)).state in ENDED:
+            remove_unrecorded(store, storage, job.id, job.attempt)
         store.leftovers.forget(path)
 
 

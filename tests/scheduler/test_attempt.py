@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from tests.support.api import until
+from tests.support.api import CONFIG, until
 from trainshed_core.at import At
 from trainshed_core.protocol import CheckpointPart, Failed, FileInfo, Finished
-from trainshed_service.scheduler import attempt, watchdog
+from trainshed_service.scheduler import attempt, inputs, watchdog
 
 LIB = "/venv/lib/python3.12/site-packages"
 IN_LOOP = f'  File "{LIB}/trainshed/training/loop.py", line 9 in run'
@@ -153,3 +153,22 @@ def test_a_stop_that_cannot_wait_for_a_checkpoint_says_that_work_is_lost(start_s
     rig.wait(job_id, "queued", "its checkpoint of iteration 390 was not stored in time")
     assert f"job {job_id} stored no checkpoint within the stop timeout" in caplog.text
     until(lambda: rig.lost_work == [job_id])
+
+
+def test_a_start_on_storage_that_hangs_is_given_up_with_no_restart_spent(
+    start_scheduler, monkeypatch
+):
+    monkeypatch.setattr(inputs, "STORAGE_SECONDS", 0.05)
+    monkeypatch.setattr(inputs, "SLOWEST_FILES_PER_SECOND", 100)
+    rig = start_scheduler(cpus=1)
+    (device,) = until(lambda: rig.ray.devices)
+
+    async def hang_once(_inputs):
+        del device.gather
+        await asyncio.Future()
+
+    device.gather = hang_once
+    rig.store.uploads.add("0" * 64, 4, "a.npz")
+    job_id = rig.submit(data=CONFIG["data"] | {"train": "upload:" + "0" * 64}, max_restarts=0)
+    assert rig.wait(job_id, "running").restarts == 0
+    assert "check the storage" in rig.failures(job_id)[0].reason

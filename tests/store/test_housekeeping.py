@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.api import CONFIG, problem, raise_, serve_api
+from trainshed_core.schemas.jobs import State
 from trainshed_service import housekeeping, layout
 from trainshed_service.errors import Unavailable
 
@@ -25,6 +26,12 @@ die = lambda *_, **__: os.kill(os.getpid(), 9)
 with serve_api(home) as api:
     {}
 """
+
+
+@pytest.fixture
+def api(tmp_path):
+    with serve_api(tmp_path) as served:
+        yield served
 
 
 def keep_house(api, unused_upload_seconds=3600):
@@ -151,3 +158,30 @@ def test_read_only_storage_is_named_and_a_refused_deletion_keeps_the_job(tmp_pat
         pytest.skip("mounting takes root")
     command = ["unshare", "--mount", sys.executable, "-c", ON_READ_ONLY_STORAGE, tmp_path]
     subprocess.run(command, cwd=ROOT, check=True)
+
+
+def test_cancelling_clears_what_a_killed_attempt_was_storing(api):
+    job = api.start()
+    job.checkpoint(0)
+    job.artifact("kept", b"kept")
+    whole = api.stored_files()
+    job._put(f"{layout.checkpoint(job.id, 9, 0, 1)}/model", "model", b"cut off")
+    job._put(layout.artifact(job.id, "0" * 64), "late", b"cut off")
+    job.end(State.QUEUED)
+    api.http.post(f"{job.path}/cancel")
+    keep_house(api)
+    assert (api.stored_files(), api.store.leftovers.noted()) == (whole, [])
+
+
+def test_a_clearing_that_hung_takes_nothing_of_the_next_attempt(api, monkeypatch):
+    job, names_in = api.start(), api.storage.names_in
+
+    def answer_late(folder):
+        monkeypatch.setattr(api.storage, "names_in", names_in)
+        job.end(State.QUEUED)
+        api.start(job.id).checkpoint(9, b"newer")
+        return names_in(folder)
+
+    monkeypatch.setattr(api.storage, "names_in", answer_late)
+    assert housekeeping.remove_unrecorded(api.store, api.storage, job.id, 0) == set()
+    assert api.http.get(f"{job.path}/model").content == b"newer"

@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import math
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from trainshed_core.schemas.jobs import State
 from trainshed_service import layout
 from trainshed_service.errors import Conflict, Unavailable
 from trainshed_service.store import trials as trial_store
+from trainshed_service.store.checkpoints import StoredCheckpoint
 from trainshed_service.sweeps import policy, search
 from trainshed_service.sweeps.reconciler import MAX_FAULTS
 
@@ -342,3 +344,22 @@ def test_a_sweep_whose_first_weights_are_lost_ends_and_says_so(api):
     ended = sweep_from(api, source, 1, 2).reconcile().reconcile().get()
     assert ended["state"] == "failed"
     assert "checkpoint are gone" in ended["reason"]
+
+
+def test_only_the_best_trials_keep_their_shards(each_api):
+    sweep = PlayedSweep(each_api, grid(1, 3, 2, parallel=1, keep=1))
+
+    def play(job, parameters):
+        data = bytes([parameters[RATE]])
+        path = f"{layout.shards(job.id)}/{hashlib.sha256(data).hexdigest()}"
+        files, metrics = (
+            [job._put(path, "shards/model.a.safetensors", data)],
+            {"accuracy": parameters[RATE]},
+        )
+        folder = layout.checkpoint(job.id, 9, 0, 0)
+        stored = StoredCheckpoint(9, 0, 0, folder, files, [0], False, metrics, 0)
+        each_api.store.checkpoints.add(job.id, stored, 1, None)
+        job.finish()
+
+    best = sweep.play(play)["best"]["job"]
+    assert [path.split("/")[1] for path in each_api.stored_files() if "/shards/" in path] == [best]

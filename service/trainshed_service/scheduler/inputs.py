@@ -7,8 +7,10 @@ itself, and only what it finds in the storage with its own eyes is believed.
 import asyncio
 import hashlib
 from collections import defaultdict
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from msgspec import structs
 
@@ -18,11 +20,21 @@ from trainshed_core.protocol import FileInfo, ScaleChange
 from trainshed_core.storage import CHUNK_BYTES, Storage
 from trainshed_core.tensor_files import rank_of_shard
 from trainshed_service import layout
+from trainshed_service.housekeeping import remove_unrecorded
+from trainshed_service.scheduler.awake import within
 from trainshed_service.scheduler.context import SchedulerContext, retry_db, together
-from trainshed_service.scheduler.outputs import remove_unrecorded
-from trainshed_service.scheduler.pool import Device, hosts_of
+from trainshed_service.scheduler.pool import Device, NotStarted, hosts_of
 from trainshed_service.store.attempts import Claim
 from trainshed_service.store.checkpoints import StoredCheckpoint
+
+STORAGE_SECONDS = 120
+SLOWEST_BYTES_PER_SECOND = 250_000
+SLOWEST_FILES_PER_SECOND = 1
+"""Each step of a start may take `STORAGE_SECONDS`, and the time that its files need at these rates.
+
+After that the storage or a node's mount is taken to hang, and the job queues again.
+"""
+T = TypeVar("T")
 
 
 class NodeFault(Exception):
@@ -95,9 +107,10 @@ async def _restore(
         )
         store.files.put_artifacts(job_id, claim.attempt, found, lost=list(lost.values()))
         store.attempts.restored(claim, newest.at if newest else None)
-        remove_unrecorded(context, job_id)
 
     await retry_db(rewind)
+    clearing = retry_db(remove_unrecorded, store, context.storage, job_id, claim.attempt)
+    await _in_time(STORAGE_SECONDS, clearing)
     context.changed(job_id)
     return newest
 
@@ -161,6 +174,8 @@ async def _deliver(
 
     Gives those that are damaged in the storage, and how.
     """
+    if not inputs:
+        return {}
     damaged: dict[Input, str] = {}
 
     async def to(host: Device) -> None:
@@ -178,11 +193,24 @@ async def _deliver(
                     damaged[wanted] = str(error)
                 missing += others
 
+    hosts, size = hosts_of(devices), sum(wanted.file.size for wanted in inputs)
+    for_each_host = size / SLOWEST_BYTES_PER_SECOND + len(inputs) / SLOWEST_FILES_PER_SECOND
     # Every node finishes before an error is raised, so that none still writes afterwards.
-    for result in await asyncio.gather(*map(to, hosts_of(devices)), return_exceptions=True):
+    sending = asyncio.gather(*map(to, hosts), return_exceptions=True)
+    for result in await _in_time(STORAGE_SECONDS + len(hosts) * for_each_host, sending):
         if isinstance(result, BaseException):
             raise result
     return damaged
+
+
+async def _in_time(seconds: float, call: Awaitable[T]) -> T:
+    try:
+        return await within(seconds, call)
+    except TimeoutError:
+        raise NotStarted(
+            f"the job's files were not in place after {seconds:,.0f} s; "
+            "check the storage, and its mount on each node"
+        ) from None
 
 
 async def _send(storage: Storage, host: Device, wanted: Input) -> None:

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 from trainshed_core.errors import JobError
 from trainshed_core.protocol import ArtifactSnapshot, CheckpointPart, FileInfo
@@ -19,7 +18,7 @@ from trainshed_core.schemas.jobs import State
 from trainshed_core.storage import CHUNK_BYTES
 from trainshed_core.tensor_files import is_shard
 from trainshed_service import layout
-from trainshed_service.housekeeping import empty_trash
+from trainshed_service.housekeeping import empty_trash, remove_unrecorded
 from trainshed_service.scheduler.context import SchedulerContext, retry_db, together
 from trainshed_service.scheduler.pool import Device
 from trainshed_service.store import clock
@@ -269,7 +268,9 @@ class Collector:
             raise
         except Exception:
             with suppress(Exception):  # The next attempt removes what is left.
-                self._stored -= await asyncio.to_thread(remove_unrecorded, context, claim.job_id)
+                self._stored -= await asyncio.to_thread(
+                    remove_unrecorded, context.store, context.storage, claim.job_id, claim.attempt
+                )
             raise
         context.jobs[claim.job_id].failure_streak = 0
         context.changed(claim.job_id)
@@ -307,7 +308,8 @@ class Collector:
             if self._node_storing:
                 await asyncio.wait([self._node_storing], timeout=CLEARING_SECONDS)
             if await retry_db(context.store.jobs.state, job_id) == State.CANCELLED:
-                await retry_db(remove_unrecorded, context, job_id)
+                attempt = self._claim.attempt
+                await retry_db(remove_unrecorded, context.store, context.storage, job_id, attempt)
             elif folder:
                 await asyncio.to_thread(context.storage.remove, folder)
 
@@ -349,26 +351,6 @@ class Collector:
                 await asyncio.to_thread(file.write, chunk)
                 await asyncio.to_thread(file.close)
                 await asyncio.to_thread(storage.publish, draft, path)
-
-
-def remove_unrecorded(context: SchedulerContext, job_id: str) -> set[str]:
-    """Remove what an attempt was storing when it was cut off. Gives the names that went.
-
-    Only the job's attempt may call it, and only while it stores nothing.
-    """
-    store, removed = context.store, set()
-    recorded = {
-        layout.checkpoints(job_id): {
-            PurePosixPath(checkpoint.folder).name for checkpoint in store.checkpoints.of(job_id)
-        },
-        layout.artifacts(job_id): store.files.artifact_hashes(job_id),
-        layout.shards(job_id): store.files.shard_hashes(job_id),
-    }
-    for folder, names in recorded.items():
-        for name in set(context.storage.names_in(folder)) - names:
-            context.storage.remove(f"{folder}/{name}")
-            removed.add(name)
-    return removed
 
 
 def _is_inside(name: str) -> bool:

@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 from trainshed_core.at import At, Operation
 from trainshed_core.protocol import FileInfo
 from trainshed_core.schemas.jobs import Checkpoint
-from trainshed_core.tensor_files import stored_size
+from trainshed_core.tensor_files import is_shard, stored_size
 from trainshed_service.errors import NotFound
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
@@ -19,6 +19,7 @@ from trainshed_service.store.files import (
     drop_checkpoint_artifacts,
     put_checkpoint_artifacts,
 )
+from trainshed_service.store.leftovers import note_ended_job
 from trainshed_service.store.ownership import hold_attempt, job_key, job_row
 from trainshed_service.store.results import model_among, refresh_result
 from trainshed_service.store.tables.jobs import checkpoints
@@ -141,8 +142,10 @@ class CheckpointStore:
             refresh_result(connection, key)
 
 
-def drop_checkpoints(connection: Connection, key: int) -> None:
+def drop_checkpoints(connection: Connection, key: int, job_id: str) -> None:
     """Put all of an ended job's checkpoints in the trash. Its result stays."""
+    if any(is_shard(file.name) for kept in _kept(connection, key) for file in kept.files):
+        note_ended_job(connection, job_id)  # Shards lie outside the checkpoints' folders.
     _drop(connection, checkpoints.c.job == key)
 
 

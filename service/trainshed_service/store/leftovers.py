@@ -8,13 +8,20 @@ of this one.
 
 from collections.abc import Sequence
 
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, delete, insert, select
 
 from trainshed_service import layout
 from trainshed_service.store.database import Database
 from trainshed_service.store.tables.jobs import jobs, leftovers, uploads
 
 _OWNERS = {layout.JOBS: jobs.c.id, layout.UPLOADS: uploads.c.sha256}
+
+
+def note_ended_job(connection: Connection, job_id: str) -> None:
+    """For a job that may have files with no row, and no further attempt to remove them."""
+    path = layout.job(job_id)
+    connection.execute(delete(leftovers).where(leftovers.c.path == path))
+    connection.execute(insert(leftovers), {"path": path})
 
 
 def note_paths(database: Database, connection: Connection, paths: Sequence[str]) -> None:

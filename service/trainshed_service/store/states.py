@@ -9,6 +9,7 @@ from trainshed_core.at import At
 from trainshed_core.schemas.jobs import ACTIVE, ENDED, State
 from trainshed_service.errors import Conflict
 from trainshed_service.store import clock
+from trainshed_service.store.leftovers import note_ended_job
 from trainshed_service.store.ownership import JobRow
 from trainshed_service.store.results import refresh_result
 from trainshed_service.store.run_time import count_run_time
@@ -49,6 +50,8 @@ def move(
     change(connection, row.key, state=state, reason=reason, **values)
     if state in ENDED or state == State.PAUSED:
         refresh_result(connection, row.key)
+    if state == State.CANCELLED and row.started_at is not None:
+        note_ended_job(connection, row.id)  # A crash may have cut off its last checkpoint.
     attempt = values.get("attempt", row.attempt)
     record(connection, row.key, attempt, "state", reason, state=state, at=at_of(row), by=by)
     if state in ENDED and row.notify:

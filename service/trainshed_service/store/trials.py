@@ -337,7 +337,7 @@ def _keep_the_best(connection: Connection, sweep: Standing) -> None:
     for number in connection.scalars(ranked.offset(keep)).all():
         job = _held_job(connection, sweep, number)
         if job and job.state in ENDED:
-            drop_checkpoints(connection, job.key)
+            drop_checkpoints(connection, job.key, job.id)
             reason = f"its checkpoints were removed: its sweep keeps those of the best {keep}"
             record(connection, job.key, job.attempt, "change", reason)
             connection.execute(update(trials).where(_trial(sweep, number)), {"has_model": False})

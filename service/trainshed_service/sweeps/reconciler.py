@@ -18,7 +18,7 @@ from trainshed_core.schemas.sweeps import SWEEP_ID_PREFIX, TrialState
 from trainshed_service import submission
 from trainshed_service.backend import Backend
 from trainshed_service.errors import Conflict, DiskFull, Invalid, NotFound, Unavailable
-from trainshed_service.housekeeping import empty_trash
+from trainshed_service.housekeeping import empty_trash, remove_leftovers
 from trainshed_service.store.trials import GOING, NewTrial, OpenTrial, Standing, has_one_start
 from trainshed_service.sweeps import policy, values
 
@@ -124,6 +124,7 @@ class Reconciler:
             plan = policy.Plan(State.RUNNING, f"waiting for the storage: {why}")
         if ended:
             empty_trash(self._store, self._backend.storage)
+            remove_leftovers(self._store, self._backend.storage)
         if (plan.state, plan.reason) != (sweep.state, sweep.reason):
             self._store.trials.move(sweep, plan.state, plan.reason)
 
