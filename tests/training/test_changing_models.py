@@ -140,10 +140,12 @@ def test_a_fork_goes_on_with_what_its_parent_unfroze(run):
 
 @pytest.mark.parametrize("way", ["one", "shared"])
 def test_quantization_aware_training_resumes_and_evaluates(run, way):
-    config = job(model=python("quantization_aware"))
-    result = run(config, way).finished()
-    if way == "one":  # On more, the observers see one rank's rows, as batch normalisation does.
-        assert_matches(result, train_as_a_script(config)[0])
+    """Each epoch ends with one row, which leaves the second rank none."""
+    data = training_code.python("classes", rows=17, validation=12) | {"shuffle": False}
+    config = job(model=python("quantization_aware")) | {"data": data}
+    result, (plain, validation_losses) = run(config, way), train_as_a_script(config)
+    assert_matches(result, plain)
+    assert result.values("loss", V) == pytest.approx(validation_losses, abs=1e-5)
     resumed = run(config, way, resume_from=result.checkpoints[2]).finished()
     torch.testing.assert_close(resumed.weights, result.weights, atol=0, rtol=0)
     config |= {"operation": "evaluation", "init_from": {"job": "parent"}}
@@ -229,3 +231,12 @@ def test_a_rate_that_is_set_before_the_first_update_is_used(run):
 def test_another_model_in_the_place_of_the_jobs_is_refused(run):
     swap = edits("on_epoch_end", "run.model = nn.Linear(12, 3)")
     assert run(job(swap)).failure.message.startswith("run.model: the job would go on")
+
+
+def test_a_job_whose_listener_prunes_restarts_and_evaluates(run):
+    statement = "from torch.nn.utils import prune\nprune.l1_unstructured(model.neck, 'weight', 0.2)"
+    config = job(edits("on_epoch_start", statement))
+    result = assert_plain_and_resumable(run, config, "shared")
+    config |= {"operation": "evaluation", "init_from": {"job": "parent"}}
+    scored = run(config, init_from=result.checkpoints[-1]).finished()
+    assert scored.values("loss", "evaluation") == pytest.approx(result.values("loss", V)[-1:])

@@ -20,6 +20,8 @@ class Batch:
     target: Any
     """A pair's second item or a mapping's `labels`; None where there is neither."""
     rows: int
+    dummy: bool = False
+    """Whether its rows do not count: it only lets this rank take part in the others' pass."""
 
 
 @dataclass(slots=True)

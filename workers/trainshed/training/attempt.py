@@ -10,7 +10,6 @@ from trainshed.components.optimizers import plan_optimizers
 from trainshed.forks import exit_if_forked
 from trainshed.listeners.watcher import Watcher
 from trainshed.script.runner import run_script
-from trainshed.training.batches import Batches
 from trainshed.training.checkpoints.best import Best
 from trainshed.training.checkpoints.checkpointer import Checkpointer
 from trainshed.training.checkpoints.delivery import Delivery
@@ -124,7 +123,7 @@ class _Attempt:
         collectives, signals, job_code = self._collectives, self._signals, JobCode.of(job.config)
         if job.data.validation is None:
             _do_without_validation(job)
-        batches = Batches(job.data.train, config, collectives, training=True)
+        batches = job.batches(job.data.train, collectives, training=True)
         run.total_iterations = state.total_iterations(config, batches.rows, batches.spec)
         trains_apart = config.sync.every_iterations > 1
         # Apart, each rank's step and optimizers are those of a job on one device.
@@ -134,7 +133,7 @@ class _Attempt:
         run.optimizers = {name: each.optimizer for name, each in optimizers.by_name.items()}
         run.averaged_weights = ema.applied
 
-        forward = Forward(modules.model, job.loss, job.tasks, config, job.precision, run.device)
+        forward = job.forward(run.device)
         losses = LossRecord(state, run)
         parts = hooks, forward, optimizers, batches, losses, in_step
         step: TrainStep = OwnStep(job.step, *parts) if job.step else DefaultStep(*parts)
@@ -247,7 +246,7 @@ class _Attempt:
                 "step: the job has validation data, and its model has no forward; give the step "
                 "a validation_step(self, run, batch), or leave that data out"
             )
-        batches = Batches(job.data.validation, config, self._collectives, training=False)
+        batches = job.batches(job.data.validation, self._collectives)
         score = through_step(own, run, forward) if own else forward
         return Validator(
             run,
@@ -260,8 +259,8 @@ class _Attempt:
 
     def _apply(self, job: Job, hooks: Hooks) -> Finished | Suspended:
         """Evaluate or predict. Neither keeps a checkpoint, so a suspended one starts again."""
-        config, run, at = job.config, hooks.run, hooks.run.at
-        forward = Forward(run.model, job.loss, job.tasks, config, job.precision, run.device)
+        run, at = hooks.run, hooks.run.at
+        forward = job.forward(run.device)
         validator = self._build_validator(job, hooks, forward) if job.loss else None
         self._restorer.set_generators(run.device)
         self._reporter.progress = Progress(at, 0.0, None)
@@ -276,7 +275,7 @@ class _Attempt:
                 validator.log(scores)
                 hooks.call_hook("on_validation_end", at)
             else:
-                batches = Batches(job.data.predict, config, self._collectives, training=False)
+                batches = job.batches(job.data.predict, self._collectives)
                 rows = Pass(hooks, forward, batches, at.operation, self._signals, self._reporter)
                 predict(run, rows, job.data, job.tasks, self._collectives)
         except SuspendedMidwayError:

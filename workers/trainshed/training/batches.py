@@ -1,6 +1,7 @@
 """A rank's batches of one source of rows."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -20,10 +21,14 @@ class Batches:
         collectives: Collectives,
         *,
         training: bool,
+        in_lockstep: bool = False,
     ) -> None:
-        """With no `source`, as in a job without `data`, there is no end of empty batches."""
+        """With no `source`, as in a job without `data`, there is no end of empty batches.
+
+        `in_lockstep`: each pass through the model needs every rank, as where weights are sharded.
+        """
         self.source, self._collectives = source, collectives
-        self._sharded = config.sharding == "fsdp" and config.operation == "training"
+        self._in_lockstep = in_lockstep
         batch_size = config.batch_size if training else config.validation.batch_size
         self.spec = BatchingSpec(
             batch_size or config.batch_size,
@@ -69,11 +74,9 @@ class Batches:
             self.source.load_state_dict(state)
 
     def dummies(self, local: LocalBatch) -> list[Batch]:
-        """The batches that this rank must put through the model for nothing, after its own.
-
-        Where weights are sharded, each pass needs every rank to take part.
-        """
-        if not self._sharded:
+        """The batches that this rank must put through the model for nothing, after its own."""
+        if not self._in_lockstep:
             return []
         missing = int(max(self._collectives.gather_number(len(local.batches)))) - len(local.batches)
-        return [first] * missing if missing and (first := self.first()) else []
+        first = self.first() if missing else None
+        return [replace(first, dummy=True)] * missing if first else []

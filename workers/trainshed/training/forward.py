@@ -14,6 +14,7 @@ from trainshed.task.resolver import TaskResolver
 from trainshed.torch_private import is_compiler_error
 from trainshed.training.compiling import compiled
 from trainshed.training.failure import is_device_error, is_out_of_memory
+from trainshed.training.observers import SharedObservers
 from trainshed.training.precision import Precision
 from trainshed_core.config import JobConfig
 from trainshed_core.errors import JobError
@@ -31,11 +32,14 @@ class Forward:
         config: JobConfig,
         precision: Precision,
         device: torch.device,
+        observers: SharedObservers | None,
     ) -> None:
         """`loss` is None for inference."""
         self.loss, self.tasks, self.precision = loss, tasks, precision
         self._uncompiled = model
-        self._model: Callable[..., Any] = compiled(model, config, device)
+        self._observers = observers
+        # Hooks that come and go would have it compiled again for each batch.
+        self._model: Callable[..., Any] = model if observers else compiled(model, config, device)
         self._channels_last = config.memory_format == "channels_last"
         self._proven = False
 
@@ -44,8 +48,9 @@ class Forward:
         batch = self.in_memory_format(batch)
         terms = {}
         model = self._uncompiled if self.tasks.watches else self._model
+        observing = self._observers and self._observers.forward_pass(dummy=batch.dummy)
         with self.precision.autocast():
-            with guard("model", batch), self.tasks.watching():
+            with guard("model", batch), self.tasks.watching(), observing or nullcontext():
                 output = model(*batch.args, **batch.kwargs)
             if self.loss is None:
                 self.tasks.resolve(output, batch)

@@ -10,7 +10,7 @@ from trainshed.components.base import Loss
 from trainshed.components.initializers import fills_of, initialize
 from trainshed.components.losses import build_loss
 from trainshed.components.models import build_model, recipe
-from trainshed.data.base import Data, DataInfo
+from trainshed.data.base import BatchSource, Data, DataInfo
 from trainshed.data.load import load_data
 from trainshed.data.predictions import Predictions
 from trainshed.generators import seed_all
@@ -22,10 +22,11 @@ from trainshed.training.batches import Batches
 from trainshed.training.checkpoints.loading import some_of
 from trainshed.training.checkpoints.restorer import CheckpointRestorer
 from trainshed.training.collectives import Collectives
-from trainshed.training.forward import explained
+from trainshed.training.forward import Forward, explained
 from trainshed.training.materialize import MetaModel
 from trainshed.training.modes import in_eval_mode, prepare_for_training, set_modes
 from trainshed.training.modules import JobModules
+from trainshed.training.observers import SharedObservers, share_observers
 from trainshed.training.precision import Precision
 from trainshed.training.reducers.fsdp import ShardedModel, check_loss
 from trainshed.training.tensors import is_ordinary
@@ -49,6 +50,24 @@ class Job:
     listeners: list[Listener]
     step: Step | None
     sharded: ShardedModel | None
+    observers: SharedObservers | None
+
+    def batches(
+        self, source: BatchSource | None, collectives: Collectives, *, training: bool = False
+    ) -> Batches:
+        in_lockstep = self.sharded is not None or self.observers is not None
+        return Batches(source, self.config, collectives, training=training, in_lockstep=in_lockstep)
+
+    def forward(self, device: torch.device) -> Forward:
+        return Forward(
+            self.modules.model,
+            self.loss,
+            self.tasks,
+            self.config,
+            self.precision,
+            device,
+            self.observers,
+        )
 
 
 def _shards(config: JobConfig, collectives: Collectives) -> bool:
@@ -90,7 +109,8 @@ def build_job(
             check_loss(modules)
         restorer.load_loss(modules.loss)
         collectives.broadcast(list(JobModules(modules.loss).named_tensors().values()))
-    return Job(config, data, modules, tasks, loss, precision, listeners, step, sharded)
+    observers = share_observers(model, config, collectives)
+    return Job(config, data, modules, tasks, loss, precision, listeners, step, sharded, observers)
 
 
 def _build_step(config: JobConfig) -> Step | None:

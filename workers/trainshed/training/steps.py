@@ -75,13 +75,12 @@ class DefaultStep:
             output, terms = self._forward(batch)
             self._optimizers.after_forward()
             objective = _objective(terms, denominators, divisor)
-            dummy = index >= len(local.batches)
-            if dummy:
+            if batch.dummy:
                 objective = objective * 0
             else:
                 sums.add(terms)
                 run.output = output
-            self._optimizer.backward(objective, last=index == len(batches) - 1, dummy=dummy)
+            self._optimizer.backward(objective, last=index == len(batches) - 1, dummy=batch.dummy)
         run.at = at
         return sums
 

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from trainshed.torch_private import buffer_slots
 from trainshed.training.modules import set_buffer
 from trainshed.training.precision import Precision
-from trainshed.training.tensors import Rows, sharded_like
+from trainshed.training.tensors import Rows, is_ordinary, sharded_like
 from trainshed_core.errors import JobError
 
 
@@ -35,6 +36,7 @@ def load_weights(
     With `partly` it may have other ones too, and with `resized` ones of other shapes.
     """
     stored = dict(stored)
+    _prune_like(model, stored)
     if not resized:
         _fit_buffers(model, stored)
     own = model.state_dict()
@@ -65,6 +67,15 @@ def load_weights(
             "to train one that shares only some layers with it, set init_from.weights_only"
         )
     return list(missing)
+
+
+def _prune_like(model: nn.Module, stored: dict[str, Any]) -> None:
+    """Where job code pruned a weight with `torch.nn.utils.prune`, make room for its mask."""
+    for path, parameter in list(model.named_parameters()):
+        is_pruned = f"{path}_orig" in stored and f"{path}_mask" in stored and path not in stored
+        if is_pruned and is_ordinary(parameter):
+            parent, _, name = path.rpartition(".")
+            prune.identity(model.get_submodule(parent), name)
 
 
 def _fit_buffers(model: nn.Module, stored: dict[str, Any]) -> None:
