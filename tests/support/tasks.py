@@ -68,3 +68,17 @@ class SoftmaxWhenDone(nn.Linear):
     def forward(self, x):
         logits = super().forward(x)
         return logits if self.training else logits.softmax(1)
+
+
+class TinyCausalLM(nn.Embedding):
+    def __init__(self):
+        super().__init__(7, 7)
+
+    def forward(self, input_ids, labels):
+        return super().forward(input_ids)
+
+
+def shifted_in_half():
+    """Two rows have the next tokens as their labels, and two have the tokens themselves."""
+    tokens = torch.arange(5)
+    return [{"input_ids": tokens, "labels": labels} for labels in [tokens + 1] * 2 + [tokens] * 2]

@@ -210,3 +210,12 @@ def test_a_model_with_a_softmax_only_in_eval_mode_is_trained_on_its_logits(tmp_p
     assert result.values("loss", "training_validation")[-1] == pytest.approx(loss, abs=1e-5)
     resumed = run_ranks(config, tmp_path, resume_from=result.checkpoints[0]).finished()
     torch.testing.assert_close(resumed.weights, result.weights, atol=0, rtol=0)
+
+
+def test_ranks_that_read_the_labels_differently_fail_also_without_validation(tmp_path):
+    model, data = (
+        {"type": "python", "factory": f"tests.support.tasks:{name}"}
+        for name in ("TinyCausalLM", "shifted_in_half")
+    )
+    failure = run_ranks(training_code.job(model, data), tmp_path, 2).failure
+    assert failure.message.startswith("task.label_shift: the first batches suggest 0 and 1")

@@ -192,6 +192,7 @@ class _Attempt:
             losses=losses,
             ema=ema,
             validator=self._build_validator(job, hooks, forward),
+            tasks=job.tasks,
             best=Best(config, state, run.latest),
             delivery=delivery,
             triggers=triggers,

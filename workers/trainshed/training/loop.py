@@ -7,6 +7,7 @@ from time import perf_counter
 
 from trainshed.data.base import LocalBatch
 from trainshed.listener import DIVERGENCE_REMEDY, UpdateTime
+from trainshed.task.resolver import TaskResolver
 from trainshed.training.batches import Batches
 from trainshed.training.checkpoints.best import Best
 from trainshed.training.checkpoints.checkpointer import Checkpointer
@@ -57,6 +58,7 @@ class Loop:
     losses: LossRecord
     ema: Ema
     validator: Validator | None
+    tasks: TaskResolver
     best: Best
     delivery: Delivery
     triggers: Triggers
@@ -236,6 +238,8 @@ class Loop:
     def _checkpoint(self, *, even_if_diverged: bool = False) -> bool:
         with self._clock_stopped():
             self.replicas.check()
+            if self.validator is None:  # A validation compares them too.
+                self.tasks.check_ranks(self.collectives.gather)
             return self.checkpointer.take(self._last(), even_if_diverged=even_if_diverged)
 
     def _suspend(self) -> Suspended:
