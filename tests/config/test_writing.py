@@ -46,6 +46,7 @@ def test_any_value_reads_back_with_its_type(value):
 def test_the_short_form_is_no_longer_than_what_was_written():
     written = to_yaml(tidy(JobConfig.model_validate(parse(SHORT)), defaults=False))
     assert parse(written) == parse(SHORT)
+    assert to_yaml({"evaluators": [{"type": "f1"}]}) == "evaluators: [{type: f1}]\n"
     assert written.count("\n") <= SHORT.count("\n") + 3
 
 

@@ -126,7 +126,7 @@ def test_a_compared_job_that_is_deleted_elsewhere_leaves_the_others(tab, api, ri
 def test_the_header_and_epochs_show_the_model_and_count_alike(tab, rivals):
     tab.open(f"/jobs/{rivals[0].id}/epochs")
     expect(tab.stat("validation accuracy")).to_have_text("0.9000")
-    expect(tab.stat("best model")).to_have_text("iteration 19")
+    expect(tab.stat("best iteration")).to_have_text("19")
     expect(tab.stat("epoch")).to_have_text("2 of 0–8")  # noqa: RUF001
     expect(tab.column("Epochs", "Epoch")).to_have_text(["2", "1best model", "0"])
     expect(tab.column("Epochs", "validation accuracy")).to_have_text(

@@ -67,7 +67,7 @@ def test_parallel_coordinates_choose_trials_and_the_rate_matters_most(tab, finis
     tab.page.mouse.up()
     expect(tab.column("Trials", "learning_rate")).to_have_text(["0.01"] * 3)
     tab.button("Show all").click()
-    expect(tab.column("Trials", "learning_rate")).to_have_count(10)
+    expect(tab.column("Trials", "learning_rate")).to_have_count(5)
 
 
 def test_a_sweep_is_submitted_and_steered(tab, api):

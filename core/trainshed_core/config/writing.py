@@ -42,6 +42,7 @@ def to_yaml(values: dict[str, Any]) -> str:
     yaml.Representer = _Representer
     yaml.width = 2**30
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.brace_single_entry_mapping_in_flow_sequence = True
     yaml.indent(mapping=2, sequence=4, offset=2)
     text = io.StringIO()
     yaml.dump(values, text)

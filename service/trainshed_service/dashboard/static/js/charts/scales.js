@@ -3,22 +3,32 @@
 
 const MAX_TICKS = 12;
 const NUMBER_TICKS = 5;
+/** A round tick keeps this share of the axis clear of its ends, which have ticks of their own. */
+const CLEARANCE = 0.07;
+
+/** Multiples of 1, 2 or 5 times a power of ten between two numbers, at least `least` apart. */
+function roundNumbers(a, b, least = 0) {
+  const rough = Math.max(Math.abs(b - a) / NUMBER_TICKS, least);
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const step = [1, 2, 5, 10].find((digit) => digit * power >= rough) * power;
+  const first = Math.ceil(Math.min(a, b) / step);
+  return Array.from({ length: NUMBER_TICKS + 1 }, (_, index) =>
+    Number(((first + index) * step).toPrecision(12)),
+  );
+}
 
 export function numberScale(bottom, top, isLog, toText) {
-  const [warp, unwarp] = isLog ? [Math.log, Math.exp] : [Number, Number];
+  const warp = isLog ? Math.log10 : Number;
   const span = warp(top) - warp(bottom);
   const place = (value) => (span ? (warp(value) - warp(bottom)) / span : 0.5);
-  // Between the ends, ticks stand at round numbers near the quarters.
-  const round = (value) => {
-    const size = isLog ? value : Math.abs(span) / NUMBER_TICKS;
-    const digit = 10 ** Math.floor(Math.log10(size));
-    return Number((Math.round(value / digit) * digit).toPrecision(12));
-  };
-  const inner = Array.from({ length: span ? NUMBER_TICKS - 2 : 0 }, (_, index) =>
-    round(unwarp(warp(bottom) + (span * (index + 1)) / (NUMBER_TICKS - 1))),
-  );
-  const clear = inner.filter((value) => place(value) > 0.08 && place(value) < 0.92);
-  const ticks = [...new Set([bottom, ...clear, top])];
+  const rounds =
+    isLog && Math.abs(span) > 1
+      ? roundNumbers(warp(bottom), warp(top), 1).map((power) => Number(`1e${power}`))
+      : roundNumbers(bottom, top);
+  const inner = span
+    ? rounds.filter((value) => Math.abs(place(value) - 0.5) < 0.5 - CLEARANCE)
+    : [];
+  const ticks = [...new Set([bottom, ...inner, top])];
   return { place, ticks: ticks.map((value) => ({ place: place(value), text: toText(value) })) };
 }
 

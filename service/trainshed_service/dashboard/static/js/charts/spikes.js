@@ -1,6 +1,6 @@
 // Finds the points of a curve that stand far out from their neighbours.
 
-import { median } from "../core/numbers.js";
+import { median, sum } from "../core/numbers.js";
 
 const NEIGHBOURS = 8;
 /** A spike stands out by this many times its neighbours' scatter, and this share of the height. */
@@ -24,8 +24,9 @@ function peaks({ min, max }, edge, sign, height) {
     const usual = median(around(edge, index));
     const excess = sign * (value - usual);
     if (excess <= SHARE * height) return [];
-    const jitter = median(around(edge, index).map((other) => Math.abs(other - usual)));
-    const scatter = (median(around(max, index)) - median(around(min, index))) / 2 + 2 * jitter;
+    const deviations = around(edge, index).map((other) => Math.abs(other - usual));
+    const jitter = (sum(deviations) - excess) / deviations.length;
+    const scatter = (median(around(max, index)) - median(around(min, index))) / 2 + 1.5 * jitter;
     return excess > SCATTERS * scatter ? [{ index, value, excess }] : [];
   });
 }

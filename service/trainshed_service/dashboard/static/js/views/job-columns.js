@@ -18,6 +18,7 @@ const FACTS = {
   owner: OWNER_COLUMN,
   state: {
     title: "State",
+    kind: ".state",
     cell: (job) => [badge(job.state), isActive(job) && h("div.narrow", progress(job))],
   },
   progress: { title: "Progress", kind: ".wide", cell: progress },

@@ -43,7 +43,7 @@ function failure({ id, error }) {
 /** Epochs and iterations count from 0 here, as in the API and the logs. */
 const outOf = (index, total) => [
   format.count(index),
-  total > 0 && [" ", h("span.of", `of 0–${format.count(total - 1)}`)],
+  total > 1 && [" ", h("span.of", `of 0–${format.count(total - 1)}`)],
 ];
 
 /** The scores of the job's model. Until it has any, those of the newest validation. */
@@ -57,10 +57,9 @@ function scores(job) {
   }
   const { iteration, metrics } = job.result;
   const score = (name) => stat(seriesTitle(operation, name), valueCell(metrics[name]));
-  const model = [h("span.of", "iteration"), " ", format.count(iteration)];
   return [
     resultMetrics([job]).slice(0, MAX_METRICS).map(score),
-    stat(keepsBest(job) ? "best model" : "model", model),
+    stat(keepsBest(job) ? "best iteration" : "at iteration", format.count(iteration)),
   ];
 }
 

@@ -12,7 +12,7 @@ import { table } from "../../ui/table.js";
 import { parameterText, parameterTitle, trialColumns } from "./parts.js";
 
 const MAX_PAGE = 1000;
-const MAX_LISTED = 10;
+const MAX_LISTED = 5;
 const PACE_MS = 5000;
 /** Values that spread by more than this factor get a logarithmic axis. */
 const WIDE_SPREAD = 100;
@@ -126,7 +126,7 @@ export function parametersTab(root, signal, id) {
     (error) => showError(notice, error),
   );
   parallel.element.hidden = true;
-  root.append(notice, parallel.element, importance, list);
+  root.append(notice, parallel.element, list, importance);
 
   return (fresh) => {
     const changed = fresh.state !== sweep?.state;
