@@ -13,6 +13,8 @@ function peaks({ min, max }, edge, sign, height) {
     values
       .slice(Math.max(0, index - NEIGHBOURS), index + NEIGHBOURS + 1)
       .filter((value) => value !== null);
+  // A few neighbours may be calm by chance, so the whole curve's usual step counts too.
+  const step = median(edge.slice(1).map((value, index) => Math.abs(value - edge[index])));
   return edge.flatMap((value, index) => {
     // The first point is the highest of most losses, and no spike.
     const isPeak =
@@ -27,7 +29,7 @@ function peaks({ min, max }, edge, sign, height) {
     const deviations = around(edge, index).map((other) => Math.abs(other - usual));
     const jitter = (sum(deviations) - excess) / deviations.length;
     const scatter = (median(around(max, index)) - median(around(min, index))) / 2 + 1.5 * jitter;
-    return excess > SCATTERS * scatter ? [{ index, value, excess }] : [];
+    return excess > SCATTERS * Math.max(scatter, step) ? [{ index, value, excess }] : [];
   });
 }
 
