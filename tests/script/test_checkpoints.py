@@ -109,3 +109,26 @@ def test_a_block_that_only_rank_0_enters_is_an_error_and_no_hang(run):
 def test_an_iteration_that_goes_back_is_refused(run):
     source = "import trainshed\nfor n in (5, 2):\n    with trainshed.checkpoint(n): pass"
     assert "the last checkpoint was of iteration 5" in run(source).failure.message
+
+
+def test_a_resume_notices_a_changed_input_and_not_a_file_that_the_script_writes(run, tmp_path):
+    source = """
+        import sys, trainshed
+        for iteration in range(2 if trainshed.restored() else 0, 3):
+            with open(sys.argv[2], "a") as log:
+                print(iteration, file=log)
+            if iteration == 1:
+                with trainshed.checkpoint(iteration):
+                    pass
+    """
+    data, log = tmp_path / "data.txt", tmp_path / "log.txt"
+    data.write_text("rows")
+    log.write_text("")
+    script = {"args": [str(data), str(log)]}
+    [saved] = run(source, script=script).finished().checkpoints
+    run(source, script=script, resume_from=saved).finished()
+
+    data.write_text("other rows")
+    failure = run(source, script=script, resume_from=saved).failure
+    assert failure.message.startswith(f"script.args.0: {data} has changed")
+    assert not failure.retry

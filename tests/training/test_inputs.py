@@ -26,6 +26,7 @@ def record(tmp_path):
     def begin(config, resume_from=None):
         spec = AttemptSpec("j1", 0, config, 0, 1, "cpu", "", "", str(tmp_path), None, resume_from)
         inputs = InputRecord(spec, lambda report: None)
+        inputs.check()
         inputs.begin()
         return inputs
 

@@ -14,6 +14,7 @@ from trainshed.script.folder import WorkingCopy
 from trainshed.script.peers import Peers, Placement
 from trainshed.script.state import RankState, state_file
 from trainshed.script.uplink import Sums, Uplink
+from trainshed.training.checkpoints.inputs import InputRecord
 from trainshed_core.config.job import Best
 from trainshed_core.errors import JobError
 from trainshed_core.protocol import SCRIPT_STATE_FOLDER, AttemptSpec, CheckpointPart, FileInfo
@@ -39,11 +40,13 @@ class CheckpointSender:
         peers: Peers,
         uplink: Uplink,
         copy: WorkingCopy,
+        inputs: InputRecord,
     ) -> None:
         self._place = Placement.of(spec)
         self._best, self._state = best, state
         self._peers, self._uplink, self._copy = peers, uplink, copy
         self._artifacts = ArtifactFolder(spec.artifact_dir, spec.work_dir)
+        self._inputs = inputs
         self._number = 0
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._sending: Future[None] | None = None
@@ -87,7 +90,8 @@ class CheckpointSender:
         self._number += 1
 
         def send() -> None:
-            files = [_describe(folder, name) for name in names]
+            records = [file.relative_to(folder).as_posix() for file in self._inputs.save(folder)]
+            files = [_describe(folder, name) for name in names + records]
             artifacts = None if copies is None else self._artifacts.describe(copies)
             self._uplink.send(structs.replace(part, files=files, artifacts=artifacts))
 

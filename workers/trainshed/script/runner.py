@@ -72,8 +72,17 @@ class _Supervisor:
         self._uplink = Uplink(link, at)
         self._channel = Channel()
         self._peers = Peers(place, self._rendezvous, "supervisors")
+        self._inputs = InputRecord(spec, self._uplink.send)
+        if place.local_rank == 0:
+            self._inputs.check()
         self._checkpoints = CheckpointSender(
-            spec, config.checkpoints.best, state, self._peers, self._uplink, self._copy
+            spec,
+            config.checkpoints.best,
+            state,
+            self._peers,
+            self._uplink,
+            self._copy,
+            self._inputs,
         )
         self._printed = PrintedSeries(config.script, spec.rank, state.printed)
         self._event_files = None
@@ -96,12 +105,9 @@ class _Supervisor:
             self._reporter = Reporter(self._uplink, caller="trainshed")
             self._report(is_active=True)
             self._reporter.hurry()
-            # Only for provenance: a script's checkpoints hold no record to compare with.
-            inputs = InputRecord(structs.replace(self._spec, resume_from=None), self._uplink.send)
-            if self._spec.rank == 0:
-                inputs.begin()
+            self._inputs.begin()
             code = self._follow(pid)
-            inputs.wait()
+            self._inputs.wait()
         finally:
             if code is None:
                 with suppress(ProcessLookupError):

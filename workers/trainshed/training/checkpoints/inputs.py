@@ -20,7 +20,7 @@ from trainshed_core.config.data import idx_labels_beside
 from trainshed_core.config.uploads import find_texts, is_url
 from trainshed_core.errors import JobError
 from trainshed_core.folders import is_litter
-from trainshed_core.protocol import AttemptSpec, PathInput, PathsRead
+from trainshed_core.protocol import SCRIPT_STATE_FOLDER, AttemptSpec, PathInput, PathsRead
 
 HASH_SECONDS = 5
 """How long into an attempt its checkpoints wait for the hashes. After that, they go without."""
@@ -41,23 +41,30 @@ class InputRecord:
         self._spec = spec
         self._send = send
         self._cache = Path(spec.cache_dir)
+        self._subfolder = SCRIPT_STATE_FOLDER if spec.config.get("script") else ""
+        self._found: list[_Input] = []
+        self._recorded: list[Version] = []
+        """What the checkpoint that the attempt resumes from has."""
         self._versions: list[Version] = []
         self._stamped = threading.Event()
         self._thread: threading.Thread | None = None
         self._deadline = 0.0
 
+    def check(self) -> None:
+        """Find the inputs, once the data is loaded. Raises JobError where a resume finds others."""
+        self._found = list(self._inputs())
+        if self._found and self._spec.resume_from:
+            for file in Path(self._spec.resume_from, self._subfolder).glob("inputs-*.json"):
+                self._recorded += json.decode(file.read_bytes(), type=list[Version])
+            for found in self._found:
+                self._check(found, [v for v in self._recorded if v.field == found.field])
+
     def begin(self) -> None:
-        """Call it once the data is loaded. Raises JobError where a resume finds other inputs."""
-        if not (inputs := list(self._inputs())):
-            return
-        if self._spec.resume_from:
-            files = Path(self._spec.resume_from).glob("inputs-*.json")
-            recorded = [v for f in files for v in json.decode(f.read_bytes(), type=list[Version])]
-            for found in inputs:
-                self._check(found, [v for v in recorded if v.field == found.field])
-        self._deadline = time.monotonic() + HASH_SECONDS
-        self._thread = threading.Thread(target=self._describe, args=[inputs], daemon=True)
-        self._thread.start()
+        """After `check`, start the thread that hashes them."""
+        if self._found:
+            self._deadline = time.monotonic() + HASH_SECONDS
+            self._thread = threading.Thread(target=self._describe, args=[self._found], daemon=True)
+            self._thread.start()
 
     def wait(self) -> None:
         """For the hashes, while the attempt is young."""
@@ -70,9 +77,21 @@ class InputRecord:
         if self._thread is None:
             return []
         self.wait()
-        file = folder / f"inputs-{self._spec.rank}.json"
-        file.write_bytes(json.encode(self._versions))
+        file = folder / self._subfolder / f"inputs-{self._spec.rank}.json"
+        pairs = zip(self._found, self._versions, strict=False)
+        file.unlink(missing_ok=True)  # A script may have copied it from its last checkpoint.
+        file.write_bytes(json.encode([v for found, v in pairs if not self._is_output(found, v)]))
         return [file]
+
+    def _is_output(self, found: "_Input", version: Version) -> bool:
+        """A script's argument may name a file that it writes: one that appeared or has changed."""
+        if not found.field.startswith("script.args"):
+            return False
+        if self._spec.resume_from and all(v.field != found.field for v in self._recorded):
+            return True
+        with suppress(OSError):
+            return found.version().stamp != version.stamp
+        return True
 
     def _inputs(self) -> Iterator["_Input"]:
         """The job's code and data files, and the files that its data factory or script is given."""
@@ -80,7 +99,7 @@ class InputRecord:
         for field, source, place in find_texts(self._spec.config):
             if is_upload(Path(source)) or field.partition(".")[0] not in ("code", "data", "script"):
                 continue
-            if place == "argument":
+            if place == "argument" or field == "script.path":
                 # A folder among the arguments is as often a cache as it is data.
                 if source.startswith("/") and os.path.isfile(source):  # noqa: PTH113
                     yield _Input(field, source, Path(source))

@@ -38,6 +38,7 @@ class Writer:
     def record_inputs(self) -> None:
         """Call it once the data is loaded. Raises JobError where a resume finds other inputs."""
         if self._is_first_of_node:
+            self._inputs.check()
             self._inputs.begin()
 
     def finish(self) -> None:
