@@ -172,3 +172,13 @@ def test_a_start_on_storage_that_hangs_is_given_up_with_no_restart_spent(
     job_id = rig.submit(data=CONFIG["data"] | {"train": "upload:" + "0" * 64}, max_restarts=0)
     assert rig.wait(job_id, "running").restarts == 0
     assert "check the storage" in rig.failures(job_id)[0].reason
+
+
+def test_a_stop_reports_a_job_that_hangs_and_not_one_that_suspends(start_scheduler, monkeypatch):
+    monkeypatch.setattr(watchdog, "SUSPEND_SECONDS", 0.1)
+    rig = start_scheduler()
+    hung, healthy = rig.submit(), rig.submit()
+    (rank,), (other,) = rig.ranks(hung), rig.ranks(healthy)
+    rank.obeys, rank.stack_text, other.stack_text = False, IN_JOB_CODE, WRITING
+    rig.stop()
+    assert until(lambda: rig.lost_work) == [hung]

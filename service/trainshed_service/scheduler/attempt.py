@@ -55,6 +55,8 @@ class Attempt:
         """Why it is about to give its devices back, if it is."""
         self.sent_scale: float | None = None
         """The learning-rate scale that its ranks were last told of."""
+        self.is_restarting = False
+        """Whether it has ended in a failure, after which the job goes back to a checkpoint."""
         self._context = context
         self._diagnose = diagnose
         self._wake = wake
@@ -124,6 +126,7 @@ class Attempt:
                 await self._collector.store_artifacts()
         await asyncio.gather(*map(_leave, self.devices))
         if ending.failure and ending.state == State.QUEUED:
+            self.is_restarting = True
             await self._log_traceback(ending.failure)
         await self._record(ending)
 

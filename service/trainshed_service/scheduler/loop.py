@@ -152,7 +152,8 @@ class SchedulerLoop:
         if tasks := [attempt.task for attempt in attempts]:
             await asyncio.wait(tasks, timeout=self._settings.stop_timeout_seconds)
         late = [attempt for attempt in attempts if not attempt.task.done()]
-        if lost := [attempt.claim.job_id for attempt in late if attempt.training]:
+        unsaved = [attempt for attempt in attempts if attempt in late or attempt.is_restarting]
+        if lost := [attempt.claim.job_id for attempt in unsaved if attempt.training]:
             self._writer.write(frame(WorkLost(lost)))
         if late:
             for attempt in late:
