@@ -50,7 +50,9 @@ def tune_process(config: JobConfig, device: torch.device) -> None:
         # Otherwise the memory of activations and gradients goes back to the system after each
         # update, and is faulted in again, page by page, in the next.
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        # FSDP's short-lived buffers would fragment the heap until a rank held the whole job's size.
+        shards_in_heap = config.sharding == "fsdp" and device.type == "cpu"
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20 if shards_in_heap else 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
     if device.type == "cpu" and _blas_is_slow():
         use_onednn_for_products(compiled=config.compile)
