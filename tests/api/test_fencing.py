@@ -38,7 +38,7 @@ def test_a_fork_is_fenced_as_its_source_even_once_that_is_deleted(each_api, role
     each_api.http.delete(source.path).raise_for_status()
     forks.append(each_api.submit(init_from=start))
     claims = [each_api.store.attempts.begin(fork, 1, "", "cpu") for fork in forks]
-    assert [claim.trusted for claim in claims] == [role == "admin"] * 2
+    assert [claim.member is None for claim in claims] == [role == "admin"] * 2
 
 
 def test_a_database_url_is_hidden_from_other_processes():
@@ -48,3 +48,13 @@ def test_a_database_url_is_hidden_from_other_processes():
     )
     command = [sys.executable, "-c", code, "postgresql://a:b@c", "--cpus"]
     assert subprocess.check_output(command, text=True).strip() == str(["*" * 18, "--cpus"])
+
+
+def test_a_new_user_with_a_removed_ones_name_gets_another_cache(api):
+    fences = []
+    for _ in range(2):
+        user = add_user(api, "member", name="ann")
+        fences.append(api.store.attempts.begin(user.submit(), 1, "", "cpu").member)
+        api.http.delete("/v1/users/ann").raise_for_status()
+    assert None not in fences
+    assert fences[0] != fences[1]

@@ -34,7 +34,7 @@ def _launch(
     rendezvous: Rendezvous | None,
     policy: FencePolicy,
 ) -> Launch:
-    info, member = infos[rank], None if claim.trusted else claim.owner
+    info, member = infos[rank], claim.member
     folders = Folders(info.node_dir, info.host_id, claim.job_id, claim.attempt, member)
     hosts = [host.node for host in hosts_of(devices)]
     neighbours = [other for other, d in enumerate(devices) if d.node == devices[rank].node]

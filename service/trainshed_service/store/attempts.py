@@ -12,7 +12,6 @@ from trainshed_core.at import At
 from trainshed_core.protocol import Progress, ScaleChange
 from trainshed_core.schemas.cluster import DeviceKind
 from trainshed_core.schemas.jobs import ACTIVE, Failure, State
-from trainshed_core.schemas.users import SERVICE_USER
 from trainshed_service.errors import NotFound
 from trainshed_service.store import clock
 from trainshed_service.store.database import Database
@@ -22,7 +21,7 @@ from trainshed_service.store.run_time import count_run_time
 from trainshed_service.store.states import at_of, change, move
 from trainshed_service.store.tables.jobs import jobs, scale_changes
 from trainshed_service.store.timeline import record
-from trainshed_service.store.trust import is_trusted
+from trainshed_service.store.trust import fence_of
 
 
 class OpenJob(NamedTuple):
@@ -53,9 +52,8 @@ class Claim:
     config: dict[str, Any]
     restarts: int
     last_failure: Failure | None
-    owner: str = SERVICE_USER
-    trusted: bool = True
-    """Whether it runs unfenced: its owner is an admin now, and it starts from no fenced job."""
+    member: str | None = None
+    """Names the fence that it runs in. None: its owner is an admin, and so was its source's."""
 
 
 @dataclass(frozen=True)
@@ -125,9 +123,9 @@ class AttemptStore:
                 "started_at": started_at,
             }
             move(connection, row, State.STARTING, reason, device_kind=kind, **values)
-            trusted = is_trusted(connection, row)
+            member = fence_of(connection, row)
         failure = Failure.model_validate(row.error) if row.error else None
-        return Claim(job_id, attempt, row.config, row.restarts, failure, row.owner, trusted)
+        return Claim(job_id, attempt, row.config, row.restarts, failure, member)
 
     def restored(self, claim: Claim, at: At | None) -> None:
         """Note the checkpoint that a later attempt goes on from; None for the start."""

@@ -16,6 +16,16 @@ def is_trusted(connection: Connection, job: JobRow) -> bool:
     return bool(job.owner == SERVICE_USER or connection.scalar(role) == Role.ADMIN)
 
 
+def fence_of(connection: Connection, job: JobRow) -> str | None:
+    """Whose cache and home the job has on a node; None if it runs unfenced.
+
+    It goes by the user's key, since a removed user's name may be given to another.
+    """
+    if is_trusted(connection, job):
+        return None
+    return f"user-{connection.scalar(select(users.c.key).where(users.c.name == job.owner))}"
+
+
 def is_fenced_source(connection: Connection, job_id: str) -> bool:
     """For `init_from`: a job brings its code along, and its checkpoint may hold more.
 
