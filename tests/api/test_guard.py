@@ -72,7 +72,7 @@ def test_the_read_token_reads_everything_and_changes_nothing(api, job, calls):
         query = {"job": job.id} if path == "/v1/history" else {}
         body = None if method in ("GET", "HEAD") else CONFIG
         response = api.http.request(method, path, params=query, json=body, headers=AS_READER)
-        if body or path == "/v1/users":
+        if body or path == "/v1/users" or "/inputs/" in path or path.endswith("/columns"):
             assert response.status_code == 403, (method, path)
         else:
             assert response.status_code == api.http.request(method, path, params=query).status_code

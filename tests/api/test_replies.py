@@ -39,9 +39,9 @@ def test_each_call_that_declares_a_304_gives_one(api, job):
     paths = api.http.get("/openapi.json").json()["paths"]
     tagged = [path for path in paths if "304" in paths[path].get("get", {}).get("responses", ())]
     assert len(tagged) >= 13
+    required = {"/v1/history": {"job": job.id}, "/v1/jobs/{job_id}/axis": {"unit": "epochs"}}
     for path in tagged:
-        query = {"job": job.id} if path == "/v1/history" else {}
-        url = httpx.URL(path.replace("{job_id}", job.id), params=query)
+        url = httpx.URL(path.replace("{job_id}", job.id), params=required.get(path, {}))
         if "{" in url.path:
             continue
         etag = api.http.get(url).headers["etag"]

@@ -188,8 +188,8 @@ def test_any_yaml_comes_back_as_it_was(value, flow):
     yaml, file = YAML(typ="safe", pure=True), io.BytesIO()
     yaml.default_flow_style = flow
     yaml.dump({"a": value}, file)
-    # ruamel.yaml leaves a key that starts with a colon unquoted here, and cannot read that itself.
-    assume(not (flow and re.search(rb"[{,]\s*:", file.getvalue())))
+    # ruamel.yaml leaves text that starts with a colon unquoted here, and cannot read that itself.
+    assume(not (flow and re.search(rb"([{\[,]|:\s)\s*:", file.getvalue())))
     assert parse_config_text(file.getvalue()) == {"a": value}
 
 

@@ -58,13 +58,13 @@ class Fault(Listener):
         self.hang()
 
     def kill_in_next_checkpoint(self):
-        from trainshed.training.checkpoints import writer
+        from trainshed.training.checkpoints.staging import StagedFile
 
-        def save_half(_tensors, path, _metadata):
-            Path(path).write_bytes(b"half a file")
+        def save_half(_file, folder, name):
+            Path(folder, name).write_bytes(b"half a file")
             self.kill()
 
-        writer.save_file = save_half
+        StagedFile.save = save_half
 
     def spawn(self):
         subprocess.Popen(["sleep", "600"])
