@@ -14,7 +14,9 @@ from trainshed.training.sums import MAX_TERMS
 from trainshed.training.tensors import buckets, laid_out_like
 
 BUCKET_BYTES = 25 << 20
-"""A full bucket is sent while the backward pass goes on. A smaller model makes one message."""
+MIN_BUCKET_BYTES = 512 << 10
+BUCKETS = 4
+"""A full bucket is sent while the backward pass goes on. So even a small model gets several."""
 _WIDE = (torch.float32, torch.float64)
 
 
@@ -55,7 +57,8 @@ class AllReduce(Reducer):
         self._lend = lend
         self._sparse = [p for p in parameters.values() if p in sparse]
         dense = [p for p in reversed(parameters.values()) if p not in sparse]
-        runs = buckets(dense, BUCKET_BYTES)
+        size = max(sum(p.nbytes for p in dense) // BUCKETS, MIN_BUCKET_BYTES)
+        runs = buckets(dense, min(size, BUCKET_BYTES))
         # The loss's sums and the flags travel with the last gradients, if their type is fit for it.
         last = runs.pop() if runs and runs[-1][0].dtype in _WIDE else []
         self._early = [_Bucket(run, run[0].detach()) for run in runs]
