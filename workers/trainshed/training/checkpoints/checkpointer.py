@@ -63,6 +63,7 @@ class Checkpointer:
         if self._collectives.check_in("a checkpoint", ruined) and not even_if_diverged:
             return False
         files = self._snapshot()
+        self._stager.buffers.drop_unused()
         part = CheckpointPart(
             self._number,
             at,

@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from trainshed.device.artifacts import sha256_of
+from trainshed.training.checkpoints.buffers import Buffers
 from trainshed.training.tensors import is_ordinary, local_shard, own_rows
 from trainshed_core.protocol import AttemptSpec, FileInfo
 from trainshed_core.storage import link_or_copy
@@ -43,7 +44,6 @@ SHARDS = 16
 """About how many runs the tensors of a large file are cut into, over all ranks."""
 
 _COMPARED_BYTES = 256 << 10
-_HUGE_PAGE_BYTES = 2 << 20
 
 
 class StagedFile:
@@ -132,6 +132,7 @@ class Stager:
         self._work_dir = Path(spec.work_dir)
         self._start = spec.resume_from or spec.init_from
         self._frozen: dict[tuple[str, int | None], StagedFile] = {}
+        self.buffers = Buffers()
 
     def stage(
         self,
@@ -157,7 +158,9 @@ class Stager:
             header, offsets = _lay_out(whole, metadata)
             ordered = [whole[name] for name in offsets]
             is_same = like and like.plain and like.plain.holds(header, ordered)
-            staged.plain = like.plain if like and is_same else _copy(header, ordered, None)
+            staged.plain = (
+                like.plain if like and is_same else _copy(header, ordered, None, self.buffers)
+            )
             return staged
         for rank, some, count in (None, whole, SHARDS), (self._rank, rows, SHARDS // self._ranks):
             for key, names in _group(some, frozen, max(count, 2)).items():
@@ -194,7 +197,7 @@ class Stager:
         file = next((f for f in earlier if f and f.holds(header, ordered)), None)
         if file is None:
             link = self._work_dir / f".frozen-{secrets.token_hex(8)}" if is_frozen else None
-            file = _copy(header, ordered, link)
+            file = _copy(header, ordered, link, self.buffers)
         staged.shards[key] = file
         if is_frozen:
             self._frozen[key] = file
@@ -252,9 +255,11 @@ def _type_name(dtype: torch.dtype) -> str:
 
 
 @torch.no_grad()
-def _copy(header: bytes, tensors: Sequence[Tensor], link: Path | None) -> StagedFile:
+def _copy(
+    header: bytes, tensors: Sequence[Tensor], link: Path | None, buffers: Buffers
+) -> StagedFile:
     size = len(header) + sum(tensor.nbytes for tensor in tensors)
-    memory = _allocate(size)
+    memory = buffers.take(size)
     memory[: len(header)] = header
     offset = len(header)
     for tensor in tensors:
@@ -262,17 +267,10 @@ def _copy(header: bytes, tensors: Sequence[Tensor], link: Path | None) -> Staged
             place = torch.frombuffer(memory, dtype=tensor.dtype, count=count, offset=offset)
             place.view(tensor.shape).copy_(tensor)
             offset += tensor.nbytes
-    return StagedFile(size, memory, link)
-
-
-def _allocate(size: int) -> bytearray | mmap.mmap:
-    """Page faults are most of a large copy's time, and huge pages have 512 times fewer."""
-    if size < _HUGE_PAGE_BYTES:
-        return bytearray(size)
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with suppress(OSError):  # Not every kernel has them.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+    file = StagedFile(size, memory, link)
+    if link is None:  # A frozen file is not copied again.
+        weakref.finalize(file, buffers.give_back, memory)
+    return file
 
 
 def _pieces(header: bytes, tensors: Sequence[Tensor]) -> Iterator[tuple[int, memoryview]]:
