@@ -69,7 +69,7 @@ async def get_history(
         return api.store.history.history(job_id, *curve)
 
     if format == "json":
-        return RawJson(await api.read(lambda: _curve(api, job_id, curve)))
+        return RawJson(await api.read_shared((job_id, curve), partial(_curve, api, job_id, curve)))
     if format == "rows":
         return RawJson(await api.read(lambda: msgspec.json.encode(history().rows())))
     return await api.read(lambda: exports.export_history(history(), job_id, format))
@@ -98,7 +98,7 @@ async def compare_histories(
         curves = {job_id: msgspec.Raw(_curve(api, job_id, curve)) for job_id in job_ids}
         return msgspec.json.encode({"histories": curves})
 
-    return RawJson(await api.read(query))
+    return RawJson(await api.read_shared(("curves", *job_ids, curve), query))
 
 
 @router.get("/jobs/{job_id}/epochs", response_model=Epochs, responses=also(304))

@@ -4,9 +4,10 @@ A route's first parameter is `api: ForViewers`, `ForMembers`, `ForOwners` or `Fo
 its only way to the store, so it cannot leave its permission out.
 """
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from anyio import CapacityLimiter, to_thread
 from fastapi import Depends, Path, Query, Request
@@ -40,6 +41,7 @@ class Api:
     cache: BodyCache = field(default_factory=BodyCache)
     metrics: Metrics = field(default_factory=Metrics)
     _readers: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(READING_THREADS))
+    _waiting: dict[Hashable, asyncio.Task[Any]] = field(default_factory=dict)
 
     @property
     def store(self) -> Store:
@@ -48,6 +50,22 @@ class Api:
     async def read(self, query: Callable[[], T]) -> T:
         """Run `query` in the threads kept for reads, which no writer or transfer can hold up."""
         return await to_thread.run_sync(query, limiter=self._readers)
+
+    async def read_shared(self, key: Hashable, query: Callable[[], T]) -> T:
+        """As `read`, but requests with the same `key` join one query, until that begins.
+
+        So no answer is older than its request, and the busier the service, the more share one.
+        The answer must follow from the key alone, whoever asks.
+        """
+
+        def begin() -> T:
+            del self._waiting[key]
+            return query()
+
+        task: asyncio.Task[T] | None = self._waiting.get(key)
+        if task is None:
+            task = self._waiting[key] = asyncio.create_task(self.read(begin))
+        return await asyncio.shield(task)
 
     def changed(self, job_id: str) -> None:
         self.backend.scheduler.wake(job_id)

@@ -16,6 +16,7 @@ from trainshed_core.config.json_schema import posted_schema
 from trainshed_core.config.parsing import Parsed
 from trainshed_core.schemas.comparison import MAX_COMPARED
 from trainshed_core.schemas.jobs import Job, JobPage, State, Timeline
+from trainshed_core.schemas.service import Role
 from trainshed_service import housekeeping, submission
 from trainshed_service.api import examples
 from trainshed_service.api.bodies import Document, UncheckedDocument
@@ -139,7 +140,15 @@ async def list_jobs(
 @router.get("/{job_id}", responses=also(304))
 async def get_job(api: ForViewers, job_id: JobId) -> Job:
     """A job, with its state, progress and latest values."""
-    return await api.read(lambda: api.store.jobs.get(job_id, api.caller.acts_for))
+
+    async def read(as_owner: bool) -> Job:
+        query = partial(api.store.jobs.get, job_id, lambda owner: as_owner)
+        return await api.read_shared(("job", job_id, as_owner), query)
+
+    if api.caller.may(Role.ADMIN):
+        return await read(as_owner=True)
+    job = await read(as_owner=False)
+    return await read(as_owner=True) if api.caller.acts_for(job.owner) else job
 
 
 @router.patch("/{job_id}", responses=also(409))
