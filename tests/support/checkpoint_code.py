@@ -33,10 +33,10 @@ class SwapFrozen(Listener):
 def with_copies_noted(note):
     copy = staging._copy
 
-    def noting(header, tensors, link):
+    def noting(header, tensors, link, buffers):
         with note.open("a") as file:
             print("frozen" if link else "other", file=file)
-        return copy(header, tensors, link)
+        return copy(header, tensors, link, buffers)
 
     staging._copy = noting
 

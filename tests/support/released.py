@@ -41,6 +41,7 @@ def _copy(source, target):
         if rows and table.name != VERSION_TABLE:
             for column in table.c:
                 column.type.none_as_null = True  # Reflection forgets this of JSON columns.
+            target.execute(table.delete())  # A migration may have put a first row there.
             target.execute(table.insert(), rows)
     for table, key in (("jobs", "key"), ("tracks", "id")):
         target.execute(text(f"SELECT setval('{table}_{key}_seq', max({key})) FROM {table}"))
