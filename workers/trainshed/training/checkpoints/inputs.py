@@ -46,6 +46,8 @@ class InputRecord:
         self._recorded: list[Version] = []
         """What the checkpoint that the attempt resumes from has."""
         self._versions: list[Version] = []
+        self._argument_stamps: dict[str, str] = {}
+        """Of the files that a script's arguments name, from before the script could write them."""
         self._stamped = threading.Event()
         self._thread: threading.Thread | None = None
         self._deadline = 0.0
@@ -53,6 +55,9 @@ class InputRecord:
     def check(self) -> None:
         """Find the inputs, once the data is loaded. Raises JobError where a resume finds others."""
         self._found = list(self._inputs())
+        for found in self._found:
+            if found.field.startswith("script.args"):
+                self._argument_stamps[found.field] = found.version().stamp
         if self._found and self._spec.resume_from:
             for file in Path(self._spec.resume_from, self._subfolder).glob("inputs-*.json"):
                 self._recorded += json.decode(file.read_bytes(), type=list[Version])
@@ -80,17 +85,17 @@ class InputRecord:
         file = folder / self._subfolder / f"inputs-{self._spec.rank}.json"
         pairs = zip(self._found, self._versions, strict=False)
         file.unlink(missing_ok=True)  # A script may have copied it from its last checkpoint.
-        file.write_bytes(json.encode([v for found, v in pairs if not self._is_output(found, v)]))
+        file.write_bytes(json.encode([v for found, v in pairs if not self._is_output(found)]))
         return [file]
 
-    def _is_output(self, found: "_Input", version: Version) -> bool:
+    def _is_output(self, found: "_Input") -> bool:
         """A script's argument may name a file that it writes: one that appeared or has changed."""
-        if not found.field.startswith("script.args"):
+        if found.field not in self._argument_stamps:
             return False
         if self._spec.resume_from and all(v.field != found.field for v in self._recorded):
             return True
         with suppress(OSError):
-            return found.version().stamp != version.stamp
+            return found.version().stamp != self._argument_stamps[found.field]
         return True
 
     def _inputs(self) -> Iterator["_Input"]:
