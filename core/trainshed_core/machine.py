@@ -11,6 +11,10 @@ from pathlib import Path
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 MIN_FREE_BYTES = 16 * 2**20
 """A disk with less counts as full. A disk under 64 MiB needs a quarter of its size."""
+AMPLE_BYTES = 2**30
+"""A disk with less is nearly full. A disk under 4 GiB needs a quarter of its size."""
+IS_FULL = "is full; free some space"
+"""How the problem of a full disk ends."""
 _CGROUPS = Path("/sys/fs/cgroup")
 _OUR_CGROUPS = Path("/proc/self/cgroup")
 
@@ -42,9 +46,9 @@ def disk_problem(folder: Path, *, write: bool = True) -> str | None:
 
     Without `write` it leaves the disk at rest, and misses a spent quota. The folder need not exist.
     """
-    full = f"the disk of {folder} is full; free some space"
+    full = f"the disk of {folder} {IS_FULL}"
     try:
-        folder = next(path for path in (folder, *folder.parents) if path.exists())
+        folder = _nearest(folder)
         total, _, free = shutil.disk_usage(folder)
         if write or not os.access(folder, os.W_OK):
             with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
@@ -55,6 +59,16 @@ def disk_problem(folder: Path, *, write: bool = True) -> str | None:
             return full
         return f"{folder} cannot be written to ({error.strerror}); mount it or make it writable"
     return full if free < min(MIN_FREE_BYTES, total // 4) else None
+
+
+def is_nearly_full(folder: Path) -> bool:
+    total, _, free = shutil.disk_usage(_nearest(folder))
+    return free < min(AMPLE_BYTES, total // 4)
+
+
+def _nearest(folder: Path) -> Path:
+    """The folder itself, or the nearest above it that exists."""
+    return next(path for path in (folder, *folder.parents) if path.exists())
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -121,19 +120,15 @@ async def _run(
         backend = Backend(settings, token, store, storage, supervisor, changes)
         server = HttpServer(backend, listener)
         _announce(settings, token, listener)
-        chores = asyncio.create_task(_do_chores(backend, lock))
-        sweeps = asyncio.create_task(Reconciler(backend).run())
         sender = WebhookSender(store.webhooks, settings)
-        webhooks = asyncio.create_task(sender.run())
-        stopped = asyncio.create_task(stopping.wait())
-        tasks = [server.task, chores, sweeps, webhooks, stopped]
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        chores.cancel()
-        sweeps.cancel()
-        webhooks.cancel()
+        chores = _keep_lock(store, lock), _keep_house(backend), Reconciler(backend).run()
+        tasks = [asyncio.create_task(each) for each in (*chores, sender.run(), stopping.wait())]
+        await asyncio.wait([server.task, *tasks], return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
         changes.close()
         await asyncio.gather(server.stop(), supervisor.stop(), sender.finish())
-        for task in (chores, sweeps, webhooks):
+        for task in tasks:
             if not task.cancelled():
                 task.result()
     finally:
@@ -157,17 +152,20 @@ def _announce(settings: Settings, token: str, listener: socket.socket) -> None:
         print("`trainshed dashboard` prints a link that logs in to the dashboard.", flush=True)
 
 
-async def _do_chores(backend: Backend, lock: ServiceLock) -> None:
-    """Ends only by raising, when another service has taken the database."""
-    store, storage = backend.store, backend.storage
-    unused_seconds = backend.settings.unused_upload_seconds
-    await asyncio.to_thread(housekeeping.report_unknown_files, store, storage)
-    due = 0.0
+async def _keep_lock(store: Store, lock: ServiceLock) -> None:
+    """Also counts jobs' time. Ends only by raising, when another service has the database."""
     while True:
         await asyncio.to_thread(lock.check)
         with suppress(Unavailable, DiskFull):
             await asyncio.to_thread(store.run_time.count)
-        if time.monotonic() >= due:
-            await asyncio.to_thread(housekeeping.keep_house, store, storage, unused_seconds)
-            due = time.monotonic() + min(HOUSEKEEPING_SECONDS, unused_seconds)
         await asyncio.sleep(LOCK_CHECK_SECONDS)
+
+
+async def _keep_house(backend: Backend) -> None:
+    """Apart from `_keep_lock`, which storage that is slow or hangs must not hold up."""
+    store, storage = backend.store, backend.storage
+    unused_seconds = backend.settings.unused_upload_seconds
+    await asyncio.to_thread(housekeeping.report_unknown_files, store, storage)
+    while True:
+        await asyncio.to_thread(housekeeping.keep_house, store, storage, unused_seconds)
+        await asyncio.sleep(min(HOUSEKEEPING_SECONDS, max(unused_seconds, LOCK_CHECK_SECONDS)))

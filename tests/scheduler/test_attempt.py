@@ -8,10 +8,15 @@ import pytest
 
 from tests.support.api import CONFIG, until
 from trainshed_core.at import At
-from trainshed_core.protocol import CheckpointPart, Failed, FileInfo, Finished
-from trainshed_service.scheduler import attempt, inputs, watchdog
+from trainshed_core.events import LogBatch
+from trainshed_core.protocol import CheckpointPart, Failed, FileInfo, Finished, Progress, Suspended
+from trainshed_service.errors import Unavailable
+from trainshed_service.scheduler import attempt, inputs, loop, watchdog
+from trainshed_service.store.database import Database
 
 LIB = "/venv/lib/python3.12/site-packages"
+LOST = "its work since the last checkpoint is lost"
+SCRIPT = {"script": {"path": "train.py"}, "stall_timeout_seconds": None}
 IN_LOOP = f'  File "{LIB}/trainshed/training/loop.py", line 9 in run'
 WAITING = f'  File "{LIB}/torch/distributed/distributed_c10d.py", line 5 in all_reduce\n{IN_LOOP}'
 IN_JOB_CODE = (
@@ -76,10 +81,147 @@ def test_a_hung_job_makes_way_long_before_its_stall_timeout(start_scheduler, mon
     urgent = rig.submit(priority=1)
 
     rig.wait(urgent, "running")
-    assert rig.wait(hung, "queued", f"preempted by job {urgent}").restarts == 0
+    job = rig.wait(hung, "queued", f"preempted by job {urgent}")
+    assert (job.restarts, LOST in job.reason) == (0, True)
     (failure,) = rig.failures(hung)
-    assert "work since the last checkpoint is lost" in failure.reason
     assert "mine.py" in failure.traceback
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(watchdog, "UNLIMITED_SUSPEND_SECONDS", 0.1)
+    monkeypatch.setattr(attempt, "NOTICE_SECONDS", 0)
+    monkeypatch.setattr(loop, "IDLE_PASS_SECONDS", 0.02)
+
+
+def deaf_job(rig, stored):
+    job_id = rig.submit(max_restarts=0, stored=stored)
+    (rank,) = rig.ranks(job_id)
+    rank.obeys = False
+    until(lambda: rig.job(job_id).pausable)
+    return job_id, rank
+
+
+def pause(rig, job_id):
+    rig.store.jobs.pause(job_id)
+    rig.wake(job_id)
+
+
+def let_polls_pass(rank, count=30):
+    """Each takes a hundredth of a second or more."""
+    polls, poll = [], rank.poll
+    rank.poll = lambda *arguments: polls.append(None) or poll(*arguments)
+    until(lambda: len(polls) >= count)
+
+
+@pytest.mark.parametrize(
+    "stored", [SCRIPT, {"stall_timeout_seconds": None}], ids=["script", "loop"]
+)
+def test_a_hung_job_without_a_stall_timeout_pauses_and_makes_way(
+    start_scheduler, impatient, stored
+):
+    rig = start_scheduler(cpus=1)
+    paused, _ = deaf_job(rig, stored)
+    pause(rig, paused)
+    assert LOST in rig.wait(paused, "paused").reason
+
+    preempted, _ = deaf_job(rig, stored)
+    rig.wait(rig.submit(priority=1), "running")
+    assert rig.wait(preempted, "queued", LOST).restarts == 0
+
+
+def test_a_script_that_prints_is_waited_for_and_both_owners_are_told(start_scheduler, impatient):
+    rig = start_scheduler(cpus=1)
+    job_id, rank = deaf_job(rig, SCRIPT)
+    poll = rank.poll
+
+    def printing(acknowledged, pace_seconds):
+        if Suspended() not in rank._messages:
+            rank.send(LogBatch(acknowledged, 0, ["still at work"]))
+        return poll(acknowledged, pace_seconds)
+
+    rank.poll = printing
+    let_polls_pass(rank, 2)
+    urgent = rig.submit(priority=1)
+    assert LOST in rig.wait(job_id, "running", f"to make way for job {urgent}").reason
+    rig.wait(urgent, "queued", f"job {job_id} makes way for it at its next checkpoint")
+    let_polls_pass(rank)
+    rig.loop.call_soon_threadsafe(rank.send, Suspended())
+    assert LOST not in rig.wait(job_id, "queued").reason
+
+
+def test_a_silent_script_is_left_alone_once_nobody_waits(start_scheduler, impatient, monkeypatch):
+    monkeypatch.setattr(watchdog.Watchdog, "patience_seconds", 3600)
+    rig = start_scheduler(cpus=1)
+    job_id, rank = deaf_job(rig, SCRIPT)
+    pause(rig, job_id)
+    rig.wait(job_id, "running", "to pause; if it makes no progress for 3,600 s")
+    rig.store.jobs.resume(job_id)
+    rig.wait(job_id, "running", "it will queue again at its next checkpoint")
+    monkeypatch.setattr(watchdog.Watchdog, "patience_seconds", 0)
+    let_polls_pass(rank)
+    assert (rig.job(job_id).attempt, rig.failures(job_id)) == (0, [])
+
+
+def test_a_script_that_asked_in_an_earlier_attempt_gets_to_checkpoint(start_scheduler):
+    rig = start_scheduler(cpus=1)
+    job_id, rank = deaf_job(rig, SCRIPT)
+    rank.progress = lambda _: rank.send(Progress(At(), None, None, suspendable=False))
+    rank.send(Suspended())
+    rig.ranks(job_id, attempt=1)
+    pause(rig, job_id)
+    assert rig.wait(job_id, "paused").reason == "paused by request"
+    assert rank._messages[-1] == Suspended()
+
+
+def test_a_script_stalls_although_one_of_its_ranks_has_finished(start_scheduler):
+    rig = start_scheduler()
+    _, quick = until(lambda: rig.ray.devices[1:] and rig.ray.devices)
+    quick.progress = lambda _: quick.send(Finished("done"))
+    job_id = rig.submit(2, max_restarts=0, stored=SCRIPT | {"stall_timeout_seconds": 0.2})
+    rig.wait(job_id, "failed", "nothing was printed or logged")
+
+
+@pytest.mark.parametrize(
+    ("stored", "why"),
+    [(SCRIPT, "has not called"), ({"operation": "inference"}, "so it starts over")],
+    ids=["script", "inference"],
+)
+def test_a_stop_says_that_a_job_without_checkpoints_loses_its_work(start_scheduler, stored, why):
+    rig = start_scheduler(cpus=1)
+    (rank,) = until(lambda: rig.ray.devices)
+    rank.progress = lambda _: rank.send(Progress(At(), None, None, stored is not SCRIPT))
+    job_id = rig.submit(stored=stored)
+    rig.ranks(job_id)
+    rig.stop()
+    assert until(lambda: rig.lost_work) == [job_id]
+    assert why in rig.job(job_id).reason
+
+
+def test_a_database_that_is_away_for_longer_than_the_stall_timeout_costs_no_restart(
+    start_scheduler,
+):
+    rig = start_scheduler(cpus=1)
+    (rank,) = until(lambda: rig.ray.devices)
+
+    async def busy(acknowledged, _pace_seconds):
+        await asyncio.sleep(0.01)
+        rank.progress(acknowledged)
+        return rank._messages[acknowledged:]
+
+    rank.poll = busy
+    job_id = rig.submit(stall_timeout_seconds=0.5)
+    rig.ranks(job_id)
+    refusals = []
+
+    def refuse(_database):
+        refusals.append(None)
+        raise Unavailable("it is away")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Database, "write", refuse)
+        until(lambda: len(refusals) > 2)  # Half a second lies between two tries.
+    assert (rig.job(job_id).state, rig.failures(job_id)) == ("running", [])
 
 
 def test_a_job_that_is_writing_its_checkpoint_is_not_taken_for_hung(start_scheduler, monkeypatch):

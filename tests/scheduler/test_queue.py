@@ -1,30 +1,33 @@
 """No fault of the machine or of one job stops or drains the queue, however long it is."""
 
+import asyncio
 import errno
 import shutil
 import tempfile
+import threading
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.support.api import raise_, until
+from tests.support.api import CONFIG, raise_, until
 from trainshed_core import machine
 from trainshed_core.protocol import Failed, Finished
 from trainshed_core.storage import Storage
 from trainshed_service.errors import DiskFull
 from trainshed_service.housekeeping import storage_probe
-from trainshed_service.scheduler import ledger, policy, scheduler
+from trainshed_service.scheduler import disks, endings, inputs, ledger, policy, scheduler
 from trainshed_service.store.attempts import AttemptStore
 
 Usage = namedtuple("Usage", "total used free")
 
 
-def fill(patch, folder):
-    usage = shutil.disk_usage
-    patch.setattr(
-        shutil, "disk_usage", lambda path: Usage(2**40, 0, 0) if path == folder else usage(path)
-    )
+def fill(patch, folder, free=0):
+    def usage(path):
+        return Usage(2**40, 0, free if path == folder else 2**39)
+
+    patch.setattr(shutil, "disk_usage", usage)
 
 
 def write_protect(patch, folder):
@@ -57,6 +60,60 @@ def test_the_queue_is_held_while_a_disk_is_unfit(start_scheduler, tmp_path, fold
     assert rig.wait(running, "succeeded").restarts == 0
     assert rig.wait(queued, "running").attempt == 0
     until(lambda: rig.cluster.ready)
+
+
+@pytest.mark.parametrize("nodes", [None, {"a": 1}], ids=["embedded", "shared"])
+@pytest.mark.parametrize(("free", "tries"), [(2**39, 2), (2**28, 4)], ids=["roomy", "tight"])
+def test_a_job_that_never_fits_on_its_disk_fails(
+    start_scheduler, monkeypatch, tmp_path, nodes, free, tries
+):
+    for name, value in {
+        "MAX_FILLS": 2,
+        "MAX_TIGHT_FILLS": 4,
+        "MAX_EXCUSED_BACKOFF_SECONDS": 0,
+    }.items():
+        monkeypatch.setattr(endings, name, value)
+    (tmp_path / "node").mkdir()
+    fill(monkeypatch, tmp_path / "node", free)
+    rig = start_scheduler(cpus=1, nodes=nodes)
+    job_id = rig.submit()
+    for attempt in range(tries):
+        rig.ranks(job_id, attempt)[0].send(Failed("no room for big.bin", False, no_room=True))
+    job = rig.wait(job_id, "failed", f"does not fit on its disk: it ran out of room {tries} times")
+    assert (job.restarts, "big.bin" in job.error.message) == (0, True)
+
+
+def test_reads_that_hang_for_good_do_not_stop_the_queue(start_scheduler, monkeypatch):
+    monkeypatch.setattr(inputs, "STORAGE_SECONDS", 0.02)
+    monkeypatch.setattr(inputs, "SLOWEST_FILES_PER_SECOND", 100)
+    monkeypatch.setattr(endings, "MAX_EXCUSED_BACKOFF_SECONDS", 0)
+    rig = start_scheduler(cpus=1)
+    rig.loop.set_default_executor(ThreadPoolExecutor(2))
+    hung, freed = [], threading.Event()
+    monkeypatch.setattr(Storage, "read", lambda *_: hung.append(None) or freed.wait())
+    (device,) = until(lambda: rig.ray.devices)
+    device.gather = lambda wanted: asyncio.sleep(0, wanted)
+    rig.store.uploads.add("0" * 64, 4, "a.npz")
+    try:
+        rig.submit(data=CONFIG["data"] | {"train": "upload:" + "0" * 64})
+        until(lambda: len(hung) > 2)
+        rig.wait(rig.submit(priority=1), "running")
+    finally:
+        freed.set()
+
+
+def test_a_probe_that_hangs_for_good_does_not_hold_the_queue_for_good(start_scheduler, monkeypatch):
+    monkeypatch.setattr(disks, "ANSWER_SECONDS", 0.1)
+    monkeypatch.setattr(disks, "NEW_THREAD_SECONDS", 0)
+    rig = start_scheduler(cpus=1)
+    freed = threading.Event()
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(disks, "disk_problem", lambda *_, **__: freed.wait() and None)
+            until(lambda: "does not answer" in (rig.cluster.reason or ""))
+        rig.wait(rig.submit(), "running")
+    finally:
+        freed.set()
 
 
 def test_the_queue_is_held_while_the_storage_is_gone(start_scheduler, tmp_path):

@@ -15,6 +15,7 @@ from trainshed_core.at import At, Operation
 from trainshed_core.protocol import MODEL_FILE, CheckpointPart, FileInfo
 from trainshed_core.schemas.jobs import State
 from trainshed_service.scheduler.context import SchedulerContext
+from trainshed_service.scheduler.entry import JobEntry
 from trainshed_service.scheduler.inputs import prepare
 from trainshed_service.scheduler.outputs import Collector
 from trainshed_service.store.attempts import Ending
@@ -104,7 +105,7 @@ class Gang:
             probe.write_text("probe")
         self.api, self.id = api, job_id
         self.claim = api.store.attempts.begin(job_id, count, "starting", "cpu")
-        entries = defaultdict(SimpleNamespace)
+        entries = defaultdict(lambda: JobEntry(None, None, may_grow=False))
         self.context = SchedulerContext(api.store, api.storage, lambda _: None, entries)
         folders = (api.home / f"{job_id}-{self.claim.attempt}-{index}" for index in range(count))
         self.nodes = [Node(folder, api.storage) for folder in folders]

@@ -2,20 +2,24 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
 from ray.exceptions import RayActorError
 
 from trainshed_core.events import LogBatch
+from trainshed_core.machine import IS_FULL
 from trainshed_core.protocol import Command, Failed, Finished, Outcome, Stop, Suspend
 from trainshed_core.schemas.jobs import Failure, State
 from trainshed_service import layout
 from trainshed_service.errors import DiskFull, NotFound, Superseded
 from trainshed_service.scheduler import endings
 from trainshed_service.scheduler.awake import within
-from trainshed_service.scheduler.context import SchedulerContext, retry_db, together
+from trainshed_service.scheduler.cluster import RayCluster
+from trainshed_service.scheduler.context import SchedulerContext, on_storage, retry_db, together
+from trainshed_service.scheduler.disks import Disks
 from trainshed_service.scheduler.gang import start_ranks
 from trainshed_service.scheduler.inputs import prepare
 from trainshed_service.scheduler.outputs import Collector
@@ -33,6 +37,8 @@ ECHO_SECONDS = 2
 """How long we wait for the cause, once a rank has reported that it lost its peers."""
 LEAVE_SECONDS = 120
 """How long a device may take to clear up after an attempt, before it is replaced."""
+NOTICE_SECONDS = 3
+"""How long a job may take to checkpoint when asked, before its reason tells of the wait."""
 _AFTER_ALL_LINES = 2**30
 """A line number past any that a rank sends, for what we add to its log."""
 _LOST = "a device's actor or node died, or stopped answering"
@@ -45,20 +51,24 @@ class Attempt:
         claim: Claim,
         devices: list[Device],
         where: str,
-        diagnose: Callable[[list[Device]], Awaitable[str | None]],
+        cluster: RayCluster,
+        disks: Disks,
         wake: Callable[[], None],
     ) -> None:
-        """`diagnose` finds the fault of the machine that would excuse a failure, if any."""
         self.claim = claim
         self.devices = devices
         self.leaving: str | None = None
         """Why it is about to give its devices back, if it is."""
         self.sent_scale: float | None = None
         """The learning-rate scale that its ranks were last told of."""
-        self.is_restarting = False
-        """Whether it has ended in a failure, after which the job goes back to a checkpoint."""
+        self.has_lost_work = False
+        """Whether it has ended, and its job must do some of its work again."""
         self._context = context
-        self._diagnose = diagnose
+        self._cluster = cluster
+        self._disks = disks
+        self._asked_at: float | None = None
+        """When its ranks were asked to checkpoint and leave."""
+        self._lacked_room = False
         self._wake = wake
         self._collector = Collector(context, claim, devices, hosts_of(devices))
         self._streams = [
@@ -89,11 +99,28 @@ class Attempt:
         """Checkpoint and queue again. Before the first update there is nothing to keep."""
         if self.leaving is None:
             self.leaving = reason
-            if self.training and self.suspendable:
+            # A script that asked for checkpoints in an earlier attempt will ask again.
+            if self.training and (self.suspendable or self.claim.pausable):
                 self.command(Suspend())
-                self._watchdog.suspending = True
+                self._asked_at = time.monotonic()
             else:
                 self._work.cancel()
+
+    def set_awaited(self, purpose: str | None) -> str | None:
+        """Say what it must leave for, such as `to pause`, or None if nobody waits for that.
+
+        Only while somebody waits is it ended for not answering. Gives its job's reason, once it is
+        slow to leave.
+        """
+        self._watchdog.is_awaited = purpose is not None
+        if self._asked_at is None or time.monotonic() < self._asked_at + NOTICE_SECONDS:
+            return None
+        if purpose is None:
+            return f"{self.leaving}; it will queue again at its next checkpoint"
+        return (
+            f"waiting for its next checkpoint, {purpose}; if it makes no progress for "
+            f"{self._watchdog.patience_seconds:,.0f} s it is ended, and {endings.LOST_WORK}"
+        )
 
     def stop(self, reason: str) -> None:
         """Have it finish early, once it trains. A script can only be suspended."""
@@ -125,14 +152,15 @@ class Attempt:
             with suppress(Exception):
                 await self._collector.store_artifacts()
         await asyncio.gather(*map(_leave, self.devices))
+        if self._lacked_room and ending.failure and ending.state == State.QUEUED:
+            ending = await self._after_no_room(ending)
         if ending.failure and ending.state == State.QUEUED:
-            self.is_restarting = True
             await self._log_traceback(ending.failure)
         await self._record(ending)
 
     async def _ending(self) -> Ending:
         if self._work.cancelled() or isinstance(self._work.exception(), Superseded | NotFound):
-            return Ending(State.QUEUED, (self.leaving or "interrupted") + self._lost_work())
+            return Ending(State.QUEUED, self.leaving or "interrupted", loss=self._loss_if_cut_off())
         if (error := self._work.exception()) is None:
             return self._work.result()
         if isinstance(error, NotGranted):
@@ -143,18 +171,23 @@ class Attempt:
             return await self._after_failure(None, Failed(_LOST, retry=True))
         return await self._after_failure(None, endings.as_failure(error))
 
-    def _lost_work(self) -> str:
-        if (iteration := self._collector.unstored_iteration) is None:
-            return ""
-        lost = f"its checkpoint of iteration {iteration} was not stored in time"
-        return f"; {lost}, so the work since the one before is lost"
+    def _loss_if_cut_off(self) -> str | None:
+        if (iteration := self._collector.unstored_iteration) is not None:
+            lost = f"its checkpoint of iteration {iteration} was not stored in time"
+            return f"{lost}, so the work since the one before is lost"
+        if not self.training:
+            return None
+        if self._asked_at is None and not self.suspendable:
+            return f"the script has not called trainshed.checkpoint_due(), so {endings.LOST_WORK}"
+        return f"it took no checkpoint in time, so {endings.LOST_WORK}"
 
     async def _after_failure(
         self, rank: int | None, failed: Failed, machine_fault: str | None = None
     ) -> Ending:
         has_raised = failed.traceback is not None or not failed.retry
         if has_raised and not failed.echo:  # Code reports a bad disk in too many ways to list.
-            machine_fault = await self._diagnose(self.devices)
+            machine_fault = await self._disks.check() or await self._cluster.diagnose(self.devices)
+        self._lacked_room = failed.no_room or (machine_fault or "").endswith(IS_FULL)
         entry = self._context.jobs[self.claim.job_id]
         ending = endings.after_failure(
             self.claim, rank, failed, entry.failure_streak, machine_fault
@@ -162,7 +195,22 @@ class Attempt:
         entry.failure_streak += 1
         if isinstance(failed, endings.Unresponsive) and self.leaving:
             return replace(ending, reason=self.leaving)
+        if self._asked_at is not None and ending.state == State.QUEUED:
+            return replace(ending, loss=endings.LOST_WORK)  # A pause would replace the reason.
         return ending
+
+    async def _after_no_room(self, ending: Ending) -> Ending:
+        """Call it once the devices have removed the attempt's files."""
+        entry = self._context.jobs[self.claim.job_id]
+        entry.no_room_streak += 1
+        if entry.no_room_streak < endings.MAX_FILLS:
+            return ending
+        is_tight = (
+            isinstance(self._work.exception(), DiskFull)  # A database's disk is out of our sight.
+            or await self._disks.is_tight()
+            or await self._cluster.is_tight(self.devices)
+        )
+        return endings.after_no_room(ending, entry.no_room_streak, is_tight)
 
     async def _log_traceback(self, failure: Failure) -> None:
         """Of a failure that the job gets past. That of one which ends it is in its `error`."""
@@ -183,6 +231,8 @@ class Attempt:
                 end = context.store.attempts.end
                 stored = await retry_db(end, job_id, self.claim.attempt, ending)
                 logger.info("job %s is %s: %r", job_id, stored.state, stored.reason)
+                goes_back = stored.state in (State.QUEUED, State.PAUSED)
+                self.has_lost_work = goes_back and bool(stored.loss or stored.failure)
                 break
             except DiskFull:
                 await asyncio.sleep(1)
@@ -191,7 +241,7 @@ class Attempt:
                     await retry_db(context.store.jobs.get, job_id)
                 except NotFound:  # Deleted, perhaps while we were still storing its files.
                     with suppress(Exception):
-                        await asyncio.to_thread(context.storage.remove, layout.job(job_id))
+                        await on_storage(context.storage.remove, layout.job(job_id))
                 break
         context.changed(job_id)
 
@@ -260,7 +310,9 @@ class Attempt:
         if isinstance(finished := outcomes[0], Finished):
             values = {"progress": 1.0}
             return Ending(State.SUCCEEDED, endings.storable(finished.reason), values=values)
-        return Ending(State.QUEUED, self.leaving or "suspended")
+        starts_over = self.claim.config["operation"] != "training"
+        loss = "it keeps no checkpoints, so it starts over" if starts_over else None
+        return Ending(State.QUEUED, self.leaving or "suspended", loss=loss)
 
     async def _end_other_ranks(
         self, ending: Ending, reading: set[asyncio.Task[Outcome]], collecting: asyncio.Task[None]

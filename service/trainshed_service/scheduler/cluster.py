@@ -86,6 +86,10 @@ class RayCluster(ABC):
         """After a job has failed on these devices: the fault of one of their nodes, if any."""
         return None
 
+    async def is_tight(self, devices: list[Device]) -> bool:
+        """Whether a node of these devices has a nearly full disk that `Disks` does not watch."""
+        return False
+
     def claim(
         self, job_id: str, shape: Shape, placement: Placement, machines: dict[str, Machine]
     ) -> list[Device]:

@@ -3,11 +3,14 @@
 import asyncio
 import errno
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from trainshed_core.machine import disk_problem
+from trainshed_core.machine import disk_problem, is_nearly_full
 from trainshed_core.storage import Storage
 from trainshed_service.scheduler.awake import within
 
@@ -15,6 +18,9 @@ logger = logging.getLogger(__name__)
 
 CHECK_SECONDS = 2
 ANSWER_SECONDS = 20
+NEW_THREAD_SECONDS = 300
+"""A probe may hang for good, even once its mount is back. So often, a new thread takes over."""
+T = TypeVar("T")
 
 
 class Disks:
@@ -27,7 +33,8 @@ class Disks:
         self._probe = probe
         self._folders = folders
         self._wake = wake
-        self._thread = ThreadPoolExecutor(1, "disks")  # A mount that hangs keeps this one alone.
+        self._thread = ThreadPoolExecutor(1, "disks")
+        self._new_thread_at = 0.0
 
     async def watch(self) -> None:
         while True:
@@ -37,8 +44,7 @@ class Disks:
     async def check(self, *, write: bool = True) -> str | None:
         """Update `problem` and give it. Only with `write` is a remote storage asked."""
         try:
-            probing = asyncio.wrap_future(self._thread.submit(self._find_problem, write))
-            problem = await within(ANSWER_SECONDS, probing)
+            problem = await self._ask(partial(self._find_problem, write))
         except TimeoutError:
             problem = "a disk or the storage does not answer; check its mount or its server"
         if problem != self.problem and (problem or write):
@@ -46,6 +52,27 @@ class Disks:
             self.problem = problem
             self._wake()
         return self.problem
+
+    async def is_tight(self) -> bool:
+        """Whether a disk is nearly full, or cannot be asked."""
+
+        def find() -> bool:
+            folders = filter(None, [self._storage.local_path(""), *self._folders])
+            return any(map(is_nearly_full, folders))
+
+        try:
+            return await self._ask(find)
+        except OSError:
+            return True
+
+    async def _ask(self, call: Callable[[], T]) -> T:
+        try:
+            return await within(ANSWER_SECONDS, asyncio.wrap_future(self._thread.submit(call)))
+        except TimeoutError:
+            if time.monotonic() >= self._new_thread_at:
+                self._thread = ThreadPoolExecutor(1, "disks")
+                self._new_thread_at = time.monotonic() + NEW_THREAD_SECONDS
+            raise
 
     def _find_problem(self, write: bool) -> str | None:
         folders = (disk_problem(folder, write=write) for folder in self._folders)

@@ -13,7 +13,12 @@ from trainshed_service.store.attempts import Claim, Ending
 
 MAX_BACKOFF_SECONDS = 60
 MAX_EXCUSED_BACKOFF_SECONDS = 600
-"""For faults of the machine, after which a job tries again without end."""
+"""For faults of the machine, which spend no restart."""
+MAX_FILLS = 5
+"""How often in a row a job may fill a disk that has room to spare without it."""
+MAX_TIGHT_FILLS = 30
+"""The same while a disk is nearly full anyway, which may pass. With the pauses, over 3 hours."""
+LOST_WORK = "its work since the last checkpoint is lost"
 MAX_TEXT = 20_000
 
 
@@ -69,7 +74,7 @@ def after_failure(
     )
     what = headline(failure)
     if isinstance(failed, Unresponsive):
-        return Ending(State.QUEUED, what, failure)
+        return Ending(State.QUEUED, what, failure, loss=f"{failure.message}, so {LOST_WORK}")
     if machine_fault or failed.no_room:
         delay = _backoff(failure_streak, MAX_EXCUSED_BACKOFF_SECONDS)
         reason = f"interrupted, with no restart spent: {machine_fault or what}"
@@ -85,6 +90,23 @@ def after_failure(
     delay = _backoff(failure_streak, MAX_BACKOFF_SECONDS)
     reason = f"restart {claim.restarts + 1} of {allowed}, after {what}"
     return Ending(State.QUEUED, reason, failure, delay, {"restarts": claim.restarts + 1})
+
+
+def after_no_room(ending: Ending, streak: int, is_tight: bool) -> Ending:
+    """Give up on a job that has run out of disk `streak` times since its last checkpoint.
+
+    No job starts on a full disk, so one that is full for a time costs each job one try.
+    `is_tight` is whether a disk is nearly full even now, without the attempt's files.
+    """
+    if streak < (MAX_TIGHT_FILLS if is_tight else MAX_FILLS):
+        return ending
+    assert ending.failure is not None
+    message = (
+        f"the job does not fit on its disk: it ran out of room {streak} times in a row. "
+        f"Free some space or have it write less, then resume it\n{ending.failure.message}"
+    )
+    failure = ending.failure.model_copy(update={"message": message})
+    return Ending(State.FAILED, headline(failure), failure)
 
 
 def headline(failure: Failure) -> str:

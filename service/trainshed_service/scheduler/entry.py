@@ -21,6 +21,9 @@ class JobEntry:
     attempt: "Attempt | None" = None
     failure_streak: int = 0
     """How often it has failed since its last checkpoint."""
+    no_room_streak: int = 0
+    """How many of those failures were for lack of room on a disk."""
+    stored_iteration: int = -1
     watched_until: float = 0
     """Until when, by the monotonic clock, somebody is reading its events or logs."""
 
@@ -29,6 +32,11 @@ class JobEntry:
         return cls(
             row, Devices.model_validate(config["devices"]), config["operation"] == "training"
         )
+
+    def note_checkpoint(self, iteration: int) -> None:
+        """One that is no further than the last is no progress."""
+        if iteration > self.stored_iteration:
+            self.stored_iteration, self.failure_streak, self.no_room_streak = iteration, 0, 0
 
     @property
     def watched(self) -> bool:

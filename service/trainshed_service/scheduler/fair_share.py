@@ -133,4 +133,4 @@ class Quotas:
         for holder in needed:
             self._holders[owner].remove(holder)
             self._coming_free[owner] += holder.held.total()
-        return reason, [holder for holder in needed if not holder.leaving]
+        return reason, needed

@@ -22,7 +22,7 @@ from trainshed_core.tensor_files import rank_of_shard
 from trainshed_service import layout
 from trainshed_service.housekeeping import remove_unrecorded
 from trainshed_service.scheduler.awake import within
-from trainshed_service.scheduler.context import SchedulerContext, retry_db, together
+from trainshed_service.scheduler.context import SchedulerContext, on_storage, retry_db, together
 from trainshed_service.scheduler.pool import Device, NotStarted, hosts_of
 from trainshed_service.store.attempts import Claim
 from trainshed_service.store.checkpoints import StoredCheckpoint
@@ -109,7 +109,7 @@ async def _restore(
         store.attempts.restored(claim, newest.at if newest else None)
 
     await retry_db(rewind)
-    clearing = retry_db(remove_unrecorded, store, context.storage, job_id, claim.attempt)
+    clearing = on_storage(remove_unrecorded, store, context.storage, job_id, claim.attempt)
     await _in_time(STORAGE_SECONDS, clearing)
     context.changed(job_id)
     return newest
@@ -228,9 +228,9 @@ async def _send(storage: Storage, host: Device, wanted: Input) -> None:
         size += len(chunk)
         return chunk
 
-    chunk = await asyncio.to_thread(read)
+    chunk = await on_storage(read)
     while chunk:
-        _, chunk = await together(host.actor.receive.remote(wanted, chunk), asyncio.to_thread(read))
+        _, chunk = await together(host.actor.receive.remote(wanted, chunk), on_storage(read))
     try:
         await host.actor.receive.remote(wanted, b"")
     except Damaged:

@@ -149,10 +149,11 @@ class SchedulerLoop:
         attempts = [attempt for _, attempt in self._scheduler.running]
         for attempt in attempts:
             attempt.suspend(reason)
+            attempt.set_awaited("to stop")
         if tasks := [attempt.task for attempt in attempts]:
             await asyncio.wait(tasks, timeout=self._settings.stop_timeout_seconds)
         late = [attempt for attempt in attempts if not attempt.task.done()]
-        unsaved = [attempt for attempt in attempts if attempt in late or attempt.is_restarting]
+        unsaved = [attempt for attempt in attempts if attempt in late or attempt.has_lost_work]
         if lost := [attempt.claim.job_id for attempt in unsaved if attempt.training]:
             self._writer.write(frame(WorkLost(lost)))
         if late:

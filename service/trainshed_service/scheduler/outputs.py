@@ -9,17 +9,17 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from trainshed_core.errors import JobError
 from trainshed_core.protocol import ArtifactSnapshot, CheckpointPart, FileInfo
 from trainshed_core.schemas.jobs import State
-from trainshed_core.storage import CHUNK_BYTES
+from trainshed_core.storage import CHUNK_BYTES, Storage
 from trainshed_core.tensor_files import is_shard
 from trainshed_service import layout
 from trainshed_service.housekeeping import empty_trash, remove_unrecorded
-from trainshed_service.scheduler.context import SchedulerContext, retry_db, together
+from trainshed_service.scheduler.context import SchedulerContext, on_storage, retry_db, together
 from trainshed_service.scheduler.pool import Device
 from trainshed_service.store import clock
 from trainshed_service.store.attempts import Claim
@@ -30,6 +30,8 @@ SLOW_SECONDS = 2
 MAX_BACKLOG = 5
 """How many unstored checkpoints a rank may have on its disk. Then it waits."""
 CLEARING_SECONDS = 3600
+DRAFT_SECONDS = 5
+"""How long an attempt waits for a draft's removal, on storage that may hang."""
 
 _clearing: set[asyncio.Task[None]] = set()
 """Tasks that outlive their attempts. The event loop holds only weak references."""
@@ -268,18 +270,18 @@ class Collector:
             raise
         except Exception:
             with suppress(Exception):  # The next attempt removes what is left.
-                self._stored -= await asyncio.to_thread(
+                self._stored -= await on_storage(
                     remove_unrecorded, context.store, context.storage, claim.job_id, claim.attempt
                 )
             raise
-        context.jobs[claim.job_id].failure_streak = 0
+        context.jobs[claim.job_id].note_checkpoint(checkpoint.iteration)
         context.changed(claim.job_id)
 
     async def _store_files(self, parts: list[CheckpointPart], folder: str) -> None:
         """All but the shards that the storage has."""
         job_id, present = self._claim.job_id, set[str]()
         if self._shards:
-            names = await asyncio.to_thread(self._context.storage.names_in, layout.shards(job_id))
+            names = await on_storage(self._context.storage.names_in, layout.shards(job_id))
             present = self._shards.intersection(names)
         for device, part in zip(self._devices, parts, strict=True):
             moves = {}
@@ -295,8 +297,8 @@ class Collector:
         storage, folder = self._context.storage, layout.shards(self._claim.job_id)
         used = await retry_db(self._context.store.files.shard_hashes, self._claim.job_id)
         with suppress(OSError):  # The next checkpoint tries again.
-            for name in set(await asyncio.to_thread(storage.names_in, folder)) - used:
-                await asyncio.to_thread(storage.remove, f"{folder}/{name}")
+            for name in set(await on_storage(storage.names_in, folder)) - used:
+                await on_storage(storage.remove, f"{folder}/{name}")
 
     async def _clear_up(self, folder: str | None) -> None:
         """After the attempt was cut off: let its node finish the file in hand, and remove it.
@@ -309,9 +311,9 @@ class Collector:
                 await asyncio.wait([self._node_storing], timeout=CLEARING_SECONDS)
             if await retry_db(context.store.jobs.state, job_id) == State.CANCELLED:
                 attempt = self._claim.attempt
-                await retry_db(remove_unrecorded, context.store, context.storage, job_id, attempt)
+                await on_storage(remove_unrecorded, context.store, context.storage, job_id, attempt)
             elif folder:
-                await asyncio.to_thread(context.storage.remove, folder)
+                await on_storage(context.storage.remove, folder)
 
     async def _store_contents(self, artifacts: list[FileInfo]) -> None:
         missing = _hashes(artifacts) - self._stored
@@ -322,7 +324,7 @@ class Collector:
     async def _remove_needless(self) -> None:
         """Remove the checkpoints that were dropped, and the artifacts that only they had."""
         store, storage, job_id = self._context.store, self._context.storage, self._claim.job_id
-        await retry_db(empty_trash, store, storage)
+        await on_storage(empty_trash, store, storage)
         if (self._stored | self._earlier) <= self._needed():
             return
         recorded = await retry_db(store.files.artifact_hashes, job_id)
@@ -331,7 +333,7 @@ class Collector:
         self._earlier -= needless
         for sha256 in needless:
             with suppress(OSError):  # It only takes up room until the job is deleted.
-                await asyncio.to_thread(storage.remove, layout.artifact(job_id, sha256))
+                await on_storage(storage.remove, layout.artifact(job_id, sha256))
 
     async def _fetch(self, device: Device, moves: dict[str, str]) -> None:
         """Store a device's files: directly if its node sees the storage, else through Ray."""
@@ -340,17 +342,29 @@ class Collector:
         self._node_storing = asyncio.ensure_future(device.actor.store.remote(moves))
         if await asyncio.shield(self._node_storing):
             return
-        storage = self._context.storage
         for source, path in moves.items():
-            with storage.draft() as (file, draft):
-                start, chunk = 0, await device.actor.read.remote(source, 0)
-                while len(chunk) == CHUNK_BYTES:
-                    start += CHUNK_BYTES
-                    following = device.actor.read.remote(source, start)
-                    _, chunk = await together(asyncio.to_thread(file.write, chunk), following)
-                await asyncio.to_thread(file.write, chunk)
-                await asyncio.to_thread(file.close)
-                await asyncio.to_thread(storage.publish, draft, path)
+            await _copy_through_ray(device, source, self._context.storage, path)
+
+
+async def _copy_through_ray(device: Device, source: str, storage: Storage, path: str) -> None:
+    drafting = ExitStack()
+
+    def remove_draft() -> None:
+        with suppress(Exception):  # Housekeeping removes a draft that stays.
+            drafting.close()
+
+    try:
+        file, draft = await on_storage(lambda: drafting.enter_context(storage.draft()))
+        start, chunk = 0, await device.actor.read.remote(source, 0)
+        while len(chunk) == CHUNK_BYTES:
+            start += CHUNK_BYTES
+            following = device.actor.read.remote(source, start)
+            _, chunk = await together(on_storage(file.write, chunk), following)
+        await on_storage(file.write, chunk)
+        await on_storage(file.close)
+        await on_storage(storage.publish, draft, path)
+    finally:
+        await asyncio.wait([asyncio.create_task(on_storage(remove_draft))], timeout=DRAFT_SECONDS)
 
 
 def _is_inside(name: str) -> bool:

@@ -117,6 +117,8 @@ class Plan:
     start: dict[str, Placement] = field(default_factory=dict)
     suspend: dict[str, str] = field(default_factory=dict)
     """Running jobs that are to checkpoint and queue again, and why."""
+    awaited: dict[str, str] = field(default_factory=dict)
+    """Running jobs that make way, whether asked now or earlier, and the job that each is for."""
     wait: dict[str, str] = field(default_factory=dict)
     at_quota: set[str] = field(default_factory=set)
     """The users whose `max_devices` keeps a job waiting."""
@@ -124,6 +126,15 @@ class Plan:
     """Jobs that the whole cluster is too small for. They hold nobody up."""
     wanted: list[tuple[Shape, int]] = field(default_factory=list)
     """The first few different gangs that are waited for, for a cluster that can add nodes."""
+
+    def make_way(self, job: Demand, holders: Iterable[Demand]) -> None:
+        """`holders` are of lower priority than `job`, or leave anyway."""
+        for holder in holders:
+            if holder.priority < job.priority:
+                self.awaited[holder.job_id] = job.job_id
+            if not holder.leaving:
+                why = f"preempted by job {job.job_id} of priority {job.priority}"
+                self.suspend[holder.job_id] = why
 
     def want(self, shape: Shape, count: int) -> None:
         if len(self.wanted) < MAX_WANTED and (shape, count) not in self.wanted:
@@ -184,7 +195,7 @@ def plan(
             result.too_large[job.job_id] = why
         elif allowed < job.min_count:
             result.wait[job.job_id], victims = quotas.hold_back(job)
-            result.suspend |= {victim.job_id: _preempted_by(job) for victim in victims}
+            result.make_way(job, victims)
             result.at_quota.add(job.owner)
             continue
         elif job.shape not in exhausted and (count := _starts_on(job, holders, rooms)):
@@ -198,7 +209,7 @@ def plan(
             result.wait[job.job_id] = wait_reason(job, account, place, reserved_for.get(job.shape))
             if job.shape not in exhausted:
                 idle = {shape: _fits(shape, rooms) for shape in shapes - reserved_for.keys()}
-                _reserve(job, holders, rooms, result.suspend)
+                _reserve(job, holders, rooms, result)
                 reserved_for |= {s: job.job_id for s in idle if _fits(s, rooms) < idle[s]}
                 if not _fits_without(job.shape, holders, rooms):
                     exhausted.add(job.shape)
@@ -219,10 +230,6 @@ def _grow(holders: list[Demand], rooms: Rooms, quotas: Quotas, result: Plan) -> 
                     result.suspend[job.job_id] = f"growing to {size}"
             else:
                 result.want(job.shape, missing)
-
-
-def _preempted_by(job: Demand) -> str:
-    return f"preempted by job {job.job_id} of priority {job.priority}"
 
 
 def _copy(rooms: Rooms) -> Rooms:
@@ -271,7 +278,7 @@ def _take(shape: Shape, count: int, rooms: Rooms) -> Placement:
     return placement
 
 
-def _reserve(job: Demand, holders: list[Demand], rooms: Rooms, suspend: dict[str, str]) -> None:
+def _reserve(job: Demand, holders: list[Demand], rooms: Rooms, result: Plan) -> None:
     """Set aside what `job` will start on, preempting if that is enough.
 
     The jobs whose devices it counts on leave `holders`, so that no other job counts on them too.
@@ -300,8 +307,7 @@ def _reserve(job: Demand, holders: list[Demand], rooms: Rooms, suspend: dict[str
             needed = rest
     victims = [holder for holder in needed if not holder.leaving]
     if later >= job.min_count and all(victim.priority < job.priority for victim in victims):
-        for victim in victims:
-            suspend[victim.job_id] = _preempted_by(job)
+        result.make_way(job, needed)
 
     then = _vacate(needed, _copy(rooms))
     _take(job.shape, min(job.count, _fits(job.shape, then)), then)

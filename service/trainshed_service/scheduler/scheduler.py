@@ -21,7 +21,6 @@ from trainshed_service.scheduler.entry import JobEntry
 from trainshed_service.scheduler.fair_share import NEW_ACCOUNT, Accounts, quota_reason
 from trainshed_service.scheduler.ledger import Ledger
 from trainshed_service.scheduler.messages import WATCH_SECONDS
-from trainshed_service.scheduler.pool import Device
 from trainshed_service.scheduler.reasons import HELD, Reasons
 from trainshed_service.store import clock
 from trainshed_service.store.attempts import Ending, OpenJob
@@ -106,6 +105,8 @@ class Scheduler:
         for entry, attempt in self.running:
             if reason := plan.suspend.get(entry.row.id):
                 attempt.suspend(reason)
+            if attempt.leaving:
+                await self._see_off(entry.row, attempt, plan.awaited.get(entry.row.id))
         for job_id, placement in plan.start.items():
             with self._containing(self._jobs[job_id]):
                 await self._start(self._jobs[job_id], demands[job_id].shape, placement)
@@ -169,6 +170,20 @@ class Scheduler:
                     attempt.command(changes[-1])
                 attempt.sent_scale = changes[-1].scale if changes else 1.0
 
+    async def _see_off(self, job: OpenJob, attempt: Attempt, waiter: str | None) -> None:
+        """Tell an attempt that is leaving whether anybody waits for that, and its owner too."""
+        if job.pausing:
+            purpose: str | None = "to pause"
+        elif waiter:
+            purpose = f"to make way for job {waiter}"
+        elif job.stop_reason and attempt.claim.config.get("script"):
+            purpose = "to stop"
+        else:
+            purpose = None
+        reason = attempt.set_awaited(purpose)
+        if reason and reason != job.reason:
+            await asyncio.to_thread(self._store.explain, {job.id: reason}, State.RUNNING)
+
     async def _start(
         self, entry: JobEntry, shape: policy.Shape, placement: policy.Placement
     ) -> None:
@@ -184,20 +199,19 @@ class Scheduler:
         ):
             devices = self._cluster.claim(job_id, shape, placement, machines)
             entry.attempt = Attempt(
-                self._context, claim, devices, where, self._diagnose, self._wake
+                self._context, claim, devices, where, self._cluster, self._disks, self._wake
             )
             self._context.changed(job_id)
         else:
             self._wake()
-
-    async def _diagnose(self, devices: list[Device]) -> str | None:
-        return await self._disks.check() or await self._cluster.diagnose(devices)
 
     async def _explain(
         self, plan: policy.Plan, accounts: Accounts, hold: str | None, now: int
     ) -> None:
         """Tell the jobs that did not start why, and fail those that never can."""
         front = {self._jobs[job_id]: why for job_id, why in plan.wait.items()}
+        for waiter, holder in {waiter: holder for holder, waiter in plan.awaited.items()}.items():
+            front[self._jobs[waiter]] += f"; job {holder} makes way for it at its next checkpoint"
         for job_id, why in plan.too_large.items():
             why = "; ".join([why, *self._cluster.problems[:3]])
             if self._cluster.may_grow:

@@ -4,16 +4,17 @@ import asyncio
 import os
 from collections.abc import Callable
 from importlib.metadata import version
+from pathlib import Path
 
 import ray
 
 from trainshed.device.actor import fence_problem
 from trainshed_core.launch import REAL_HOME, node_folder
-from trainshed_core.machine import disk_problem
+from trainshed_core.machine import disk_problem, is_nearly_full
 from trainshed_service.scheduler import ray_private
 from trainshed_service.scheduler.cluster import RayCluster
 from trainshed_service.scheduler.policy import Placement, Shape
-from trainshed_service.scheduler.pool import ActorSetup, Device, Machine
+from trainshed_service.scheduler.pool import ActorSetup, Device, Machine, hosts_of
 
 _MUST_MATCH = ("trainshed", "ray", "torch")
 
@@ -53,6 +54,12 @@ class SharedCluster(RayCluster):
             if problem and not machine.problem and machine.id in self.machines:
                 self._set_aside(machine, problem, self._recover(machine))
         return next(filter(None, problems), None)
+
+    async def is_tight(self, devices: list[Device]) -> bool:
+        machines = [self.machines[d.node] for d in hosts_of(devices) if d.node in self.machines]
+        asking = (self._run_on(machine, _node_folder_is_nearly_full) for machine in machines)
+        # The error of a node that cannot be asked counts as a yes.
+        return any(await asyncio.gather(*asking, return_exceptions=True))
 
     def request(self, wanted: list[tuple[Shape, int]]) -> None:
         """Keep a lease pending for each gang, which is what Ray's autoscaler adds nodes for."""
@@ -102,10 +109,18 @@ class SharedCluster(RayCluster):
 
 
 def _node_folder_problem() -> str | None:
-    """Runs on a node."""
+    return disk_problem(_own_node_folder())
+
+
+def _node_folder_is_nearly_full() -> bool:
+    return is_nearly_full(_own_node_folder())
+
+
+def _own_node_folder() -> Path:
+    """For a task that runs on a node."""
     if home := os.environ.get(REAL_HOME):
         os.environ["HOME"] = home
-    return disk_problem(node_folder())
+    return node_folder()
 
 
 def mismatch(hostname: str, theirs: dict[str, str]) -> str | None:

@@ -52,7 +52,11 @@ class RankStream:
         self.quiet_seconds = 0.0
         """How long we have listened since the rank last showed progress."""
         self.longest_pause_seconds = 0.0
-        """The most that this has been between two batches."""
+        """The most that this has been so far."""
+        self.has_ended = False
+        self._signs_of_life = (
+            Message if claim.config.get("script") else Progress | CheckpointPart | Outcome
+        )
         self._reported: Progress | None = None
         self._next_report = 0.0
         self._pace = Pace()
@@ -75,7 +79,7 @@ class RankStream:
             # Neither an absent database nor a machine that slept counts against the rank.
             self.quiet_seconds += min(time.monotonic() - asked, 2 * PACE_SECONDS)
             for message in messages:
-                if isinstance(message, Progress | CheckpointPart | Outcome):
+                if isinstance(message, self._signs_of_life):
                     pause, self.quiet_seconds = self.quiet_seconds if self.progress else 0, 0
                     self.longest_pause_seconds = max(self.longest_pause_seconds, pause)
                 if isinstance(message, Progress):
@@ -93,6 +97,7 @@ class RankStream:
                 if isinstance(message, CheckpointPart):
                     self._on_checkpoint(self._rank, message)
             if outcome:
+                self.has_ended = True
                 return outcome
 
     def _store(self, messages: list[Message], report: bool) -> None:

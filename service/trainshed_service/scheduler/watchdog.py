@@ -1,6 +1,7 @@
 """Notices an attempt that has stopped making progress, and finds the rank that holds it up."""
 
 import asyncio
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,8 +14,10 @@ from trainshed_service.scheduler.stream import RankStream
 
 SUSPEND_SECONDS = 30
 """The least that a job may go without finishing a batch once it is asked to checkpoint."""
+UNLIMITED_SUSPEND_SECONDS = 300
+"""The same for a job without a stall timeout, as most scripts are. It counts from the request."""
 SUSPEND_PAUSES = 3
-"""It may also take this many times its longest pause between two batches so far."""
+"""Either may also take this many times its longest pause so far."""
 _STACK_SECONDS = 5
 _FILE = re.compile(r'^\s*File "(.*)", line', re.MULTILINE)
 _OURS = re.compile(r"/trainshed/training/|/torch/(distributed|autograd)/")
@@ -31,43 +34,52 @@ class Watchdog:
         *,
         is_script: bool = False,
     ) -> None:
-        self.suspending = False
+        self.is_awaited = False
+        """Whether somebody waits for the attempt to checkpoint and give its devices back."""
         self._devices = devices
         self._streams = streams
         self._stall_seconds = stall_seconds
         self._is_script = is_script
 
+    @property
+    def silence(self) -> str:
+        """What a hang looks like."""
+        return "nothing was printed or logged" if self._is_script else "no batch was finished"
+
+    @property
+    def patience_seconds(self) -> float:
+        """For how long an awaited attempt may show no progress."""
+        if self._is_script and self._stall_seconds:
+            return self._stall_seconds
+        least = SUSPEND_SECONDS if self._stall_seconds else UNLIMITED_SUSPEND_SECONDS
+        longest = max(stream.longest_pause_seconds for stream in self._streams)
+        return min(max(least, SUSPEND_PAUSES * longest), self._stall_seconds or math.inf)
+
     async def run(self) -> tuple[int | None, Failed]:
         """Ends only once the attempt hangs, with the rank at fault if one stands out."""
-        if self._stall_seconds is None:
-            return await asyncio.Future()
+        # A job that has no stall timeout may have been silent for long, and rightly so.
+        notice_seconds = SUSPEND_SECONDS / 6 if self._stall_seconds else UNLIMITED_SUSPEND_SECONDS
         waited = 0.0
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            waited += TICK_SECONDS if self.suspending and not self._is_script else 0
-            # A script's ranks need not all print or log, and it asks for checkpoints when it likes.
-            quiet = (min if self._is_script else max)(
-                stream.quiet_seconds for stream in self._streams
-            )
-            longest = max(stream.longest_pause_seconds for stream in self._streams)
-            patience = max(SUSPEND_SECONDS, SUSPEND_PAUSES * longest)
-            if quiet > self._stall_seconds:
-                what = (
-                    "nothing was printed or logged" if self._is_script else "no batch was finished"
-                )
+            waited = waited + TICK_SECONDS if self.is_awaited else 0
+            quiet = self._quiet_seconds()
+            if self._stall_seconds and quiet > self._stall_seconds:
                 message = (
-                    f"{what} for {self._stall_seconds:g} s; "
+                    f"{self.silence} for {self._stall_seconds:g} s; "
                     "if that is to be expected, raise stall_timeout_seconds"
                 )
                 return self._report(Stalled, message, await self._stacks())
-            if quiet > patience and waited >= SUSPEND_SECONDS / 6:
+            if waited >= notice_seconds and quiet > self.patience_seconds:
                 stacks, waited = await self._stacks(), 0
                 if not any(_CHECKPOINTING.search(f) for stack in stacks for f in _files(stack)):
-                    message = (
-                        f"it was asked to checkpoint but finished no batch for {patience:.0f} s, "
-                        "so its work since the last checkpoint is lost"
-                    )
+                    message = f"it was asked to checkpoint, but {self.silence} for {quiet:,.0f} s"
                     return self._report(Unresponsive, message, stacks)
+
+    def _quiet_seconds(self) -> float:
+        """A script's ranks need not all print or log, so any one of them shows progress."""
+        going = [stream.quiet_seconds for stream in self._streams if not stream.has_ended]
+        return min(going, default=0) if self._is_script else max(going, default=0)
 
     async def _stacks(self) -> list[str]:
         async def stack_of(device: Device) -> str:

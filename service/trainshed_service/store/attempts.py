@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from msgspec import to_builtins
@@ -54,6 +54,8 @@ class Claim:
     last_failure: Failure | None
     member: str | None = None
     """Names the fence that it runs in. None: its owner is an admin, and so was its source's."""
+    pausable: bool = True
+    """False for a script that has not asked for checkpoints in any earlier attempt."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Ending:
     delay_seconds: float = 0
     values: Mapping[str, Any] = field(default_factory=dict)
     """Further columns to set."""
+    loss: str | None = None
+    """What work is lost, and why, where `reason` does not say."""
 
 
 _OPEN = (State.QUEUED, *ACTIVE)
@@ -93,9 +97,9 @@ class AttemptStore:
             query = select(jobs.c.id, jobs.c.config).where(jobs.c.id.in_(job_ids))
             return {row.id: row.config for row in connection.execute(query)}
 
-    def explain(self, reasons: Mapping[str, str]) -> None:
-        """Say why each of these jobs is still queued."""
-        statement = update(jobs).where(jobs.c.id == bindparam("job"), jobs.c.state == State.QUEUED)
+    def explain(self, reasons: Mapping[str, str], state: State = State.QUEUED) -> None:
+        """Say why each of these jobs is still in that state."""
+        statement = update(jobs).where(jobs.c.id == bindparam("job"), jobs.c.state == state)
         with self._database.write() as connection:
             connection.execute(statement, [{"job": k, "reason": v} for k, v in reasons.items()])
 
@@ -125,7 +129,7 @@ class AttemptStore:
             move(connection, row, State.STARTING, reason, device_kind=kind, **values)
             member = fence_of(connection, row)
         failure = Failure.model_validate(row.error) if row.error else None
-        return Claim(job_id, attempt, row.config, row.restarts, failure, member)
+        return Claim(job_id, attempt, row.config, row.restarts, failure, member, row.pausable)
 
     def restored(self, claim: Claim, at: At | None) -> None:
         """Note the checkpoint that a later attempt goes on from; None for the start."""
@@ -180,7 +184,9 @@ class AttemptStore:
             if ending.state == State.QUEUED and row.stop_reason and row.config.get("script"):
                 ending = Ending(State.SUCCEEDED, row.stop_reason)  # It stops by suspending.
             elif ending.state == State.QUEUED and row.pausing:
-                ending = Ending(State.PAUSED, "paused by request")
+                ending = replace(ending, state=State.PAUSED, reason="paused by request")
+            if ending.loss:
+                ending = replace(ending, reason=f"{ending.reason}; {ending.loss}")
             move(connection, row, ending.state, ending.reason, **values)
         return ending
 
