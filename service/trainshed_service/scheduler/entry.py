@@ -26,6 +26,8 @@ class JobEntry:
     stored_iteration: int = -1
     watched_until: float = 0
     """Until when, by the monotonic clock, somebody is reading its events or logs."""
+    watched_pace_seconds: float = 0
+    """The time between deliveries of its events until then."""
 
     @classmethod
     def of(cls, row: OpenJob, config: dict[str, Any]) -> "JobEntry":

@@ -22,6 +22,7 @@ from trainshed_service.scheduler.fair_share import NEW_ACCOUNT, Accounts, quota_
 from trainshed_service.scheduler.ledger import Ledger
 from trainshed_service.scheduler.messages import WATCH_SECONDS
 from trainshed_service.scheduler.reasons import HELD, Reasons
+from trainshed_service.scheduler.stream import watched_pace_seconds
 from trainshed_service.store import clock
 from trainshed_service.store.attempts import Ending, OpenJob
 
@@ -85,6 +86,8 @@ class Scheduler:
         if entry.attempt and not entry.watched:
             entry.attempt.hurry()
         entry.watched_until = time.monotonic() + WATCH_SECONDS
+        ranks = sum(len(attempt.devices) for other, attempt in self.running if other.watched)
+        entry.watched_pace_seconds = watched_pace_seconds(ranks)
 
     async def schedule(self) -> float | None:
         """Gives the seconds until a job's back-off ends, if one is waiting for that."""

@@ -13,11 +13,18 @@ PACE_SECONDS = 1
 """The time between deliveries of events, each of which takes some milliseconds from training."""
 WATCHED_PACE_SECONDS = 0.08
 """The same while somebody reads the job."""
+WATCHED_DELIVERIES_PER_SECOND = 25
+"""The ranks of all jobs that are being read share so many, or readers would starve each other."""
 REPORT_SECONDS = 0.5
 """How often a job's row is told its progress."""
 
 
-class Pace:
+def watched_pace_seconds(watched_ranks: int) -> float:
+    shared = watched_ranks / WATCHED_DELIVERIES_PER_SECOND
+    return min(max(shared, WATCHED_PACE_SECONDS), PACE_SECONDS)
+
+
+class Forecast:
     """Estimates the time left from this attempt's rate."""
 
     def __init__(self) -> None:
@@ -59,7 +66,7 @@ class RankStream:
         )
         self._reported: Progress | None = None
         self._next_report = 0.0
-        self._pace = Pace()
+        self._forecast = Forecast()
 
     @property
     def suspendable(self) -> bool:
@@ -71,8 +78,8 @@ class RankStream:
         count = 0
         while True:
             asked = time.monotonic()
-            watched = self._context.jobs[self._claim.job_id].watched
-            pace_seconds = WATCHED_PACE_SECONDS if watched else PACE_SECONDS
+            entry = self._context.jobs[self._claim.job_id]
+            pace_seconds = entry.watched_pace_seconds if entry.watched else PACE_SECONDS
             messages: list[Message] = await self._device.actor.poll.remote(count, pace_seconds)
             count += len(messages)
             could_not_suspend = not self.suspendable
@@ -118,6 +125,6 @@ class RankStream:
             store.provenance.record(claim.job_id, claim.attempt, used)
         if report and self.progress:
             now = time.monotonic()
-            eta_seconds = self._pace.eta_seconds(self.progress.done, now)
+            eta_seconds = self._forecast.eta_seconds(self.progress.done, now)
             store.attempts.report(claim, self.progress, eta_seconds)
             self._reported, self._next_report = self.progress, now + REPORT_SECONDS
