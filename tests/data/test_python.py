@@ -43,6 +43,18 @@ def test_tensors_and_subsets_of_them_take_the_quick_source(load_made):
     assert torch.equal(whole(source)[0], X[[1, 5]])
 
 
+@pytest.mark.parametrize("index", [6, -7])
+def test_a_subset_that_reaches_past_its_dataset_does_not_wrap_around(load_made, index):
+    with pytest.raises(JobError, match=f"the index {index}, and its dataset has only 6 rows"):
+        load_made(Subset(TensorDataset(X, Y), [0, index]))
+
+
+@pytest.mark.parametrize(("evaluators", "outputs"), [(["mae"], 1), (["mae", "accuracy"], 4)])
+def test_evaluators_say_whether_integers_are_classes(load_made, evaluators, outputs):
+    data = load_made(TensorDataset(X, Y), evaluators=[{"type": each} for each in evaluators])
+    assert (data.info.outputs, data.info.classes is None) == (outputs, outputs == 1)
+
+
 def test_a_subclass_of_tensor_dataset_keeps_its_own_rows(load_made):
     class Doubled(TensorDataset):
         def __getitem__(self, index):

@@ -21,6 +21,8 @@ Columns = Annotated[list[Column], Field(max_length=100_000)]
 Cell = Annotated[str, Field(max_length=200, coerce_numbers_to_str=True)]
 Side = Annotated[int, Field(ge=1, le=16_384)]
 Task = Literal["auto", "classification", "regression"]
+SERIAL_DATES = "serial"
+"""The format of dates as a spreadsheet counts them: days since 30 December 1899."""
 
 
 class Source(Section):
@@ -68,7 +70,7 @@ class Npz(Source):
     predict: File | None = None
     """The rows to predict for. It needs no `y`."""
     task: Task = "auto"
-    """Whether `y` holds classes or numbers. `auto` goes by the loss, else by the type of `y`."""
+    """Whether `y` holds classes or numbers. `auto` goes by the loss, evaluators or `y`'s type."""
 
 
 class IdxFiles(Section):
@@ -100,6 +102,8 @@ class Idx(Source):
 
 
 def _is_date_format(form: str) -> str:
+    if form == SERIAL_DATES:
+        return form
     try:
         datetime.strptime(datetime.now(UTC).strftime(form), form)  # noqa: DTZ007
     except (ValueError, re.error):
@@ -107,7 +111,7 @@ def _is_date_format(form: str) -> str:
     else:
         if re.search("%[YyGcx]", form):
             return form
-    raise ValueError('should be a `strptime` format with a year, such as "%d/%m/%Y"')
+    raise ValueError('should be a `strptime` format with a year, such as "%d/%m/%Y", or `serial`')
 
 
 DateFormat = Annotated[str, Field(max_length=100), AfterValidator(_is_date_format)]
@@ -126,7 +130,7 @@ class Table(Source):
     target: Column | Annotated[list[Column], Field(min_length=1, max_length=10_000)] | None = None
     """The column to predict, or several columns of numbers. Default: the one of `init_from`."""
     task: Task = "auto"
-    """Whether the target holds classes or numbers. `auto` goes by the loss, else by its values."""
+    """Whether the target is classes or numbers. `auto` goes by the loss, evaluators or values."""
     scale_target: bool = True
     """Train on standardised target numbers. Evaluators and predictions keep the column's units."""
     columns: Columns = Field(default=[])
@@ -138,7 +142,7 @@ class Table(Source):
     numeric: Columns = Field(default=[])
     """Columns to take as numbers even though they look like codes, dates or ids."""
     dates: Annotated[dict[Column, DateFormat], Field(max_length=1000)] = Field(default={})
-    """The `strptime` formats of columns of dates, by name, where the cells do not show them."""
+    """By column, the `strptime` format of its dates, or `serial` for a spreadsheet's day counts."""
     na_values: Annotated[list[Cell], Field(max_length=1000)] = Field(default=[])
     """Cells that mean "missing", besides empty ones and, among numbers, `NA`, `NaN` and `null`."""
     separator: Annotated[str, Field(pattern=r"^[\t !#-~]$")] | None = None

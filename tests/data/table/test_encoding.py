@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from tests.support.data import load, whole, write_predictions
+from tests.support.data import OWN_MODEL, load, whole, write_predictions
 from trainshed_core.errors import JobError
 
 TRAIN = "id,color,size,label\na1,red,1,no\na2,blue,3,yes\na3,red,1,no\na4,blue,3,yes\n"
@@ -133,3 +133,12 @@ def test_numbered_ids_are_left_out_with_a_note(tmp_path, table, capsys, name, va
         assert inputs[:, -1].tolist() == [-1, 1, -1, 1]
         assert inputs.shape[1] == (1 if left_out else 2)
         assert (f'left out as ids: "{name}"' in capsys.readouterr().out) == left_out
+
+
+def test_a_column_that_never_varied_cannot_sway_a_built_in_model(tmp_path, table, capsys):
+    train = "x,year,remark,tip,label\n1,2023,checked,,a\n3,2023,checked,,b\n"
+    config = table(train=train, validation="x,year,tip,label\n1,2024,500,a\n3,2024,0,b\n")
+    assert whole(load(tmp_path, config).validation)[0].tolist() == [[-1], [1]]
+    assert 'same cell: "year", "remark", "tip"' in capsys.readouterr().out
+    assert load(tmp_path, table(train=train, numeric=["year"])).info.input_shape == (2,)
+    assert load(tmp_path, table(train=train), model=OWN_MODEL).info.input_shape == (3,)

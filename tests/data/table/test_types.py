@@ -204,3 +204,54 @@ def test_one_run_names_every_faulty_column(tmp_path, table):
     with pytest.raises(JobError) as refusal:
         load(tmp_path, table(train=train, validation=validation))
     assert all(f'"{name}"' in str(refusal.value)[:4000] for name in [*names, "label"])
+
+
+def serial(moment):
+    return (moment - datetime(1899, 12, 30, tzinfo=UTC)) / timedelta(days=1)
+
+
+def test_a_spreadsheets_day_counts_are_dates_where_the_config_or_the_model_says_so(inputs):
+    counts = [round(serial(day)) for day in DAYS]
+    with pytest.raises(JobError, match=r'line 2: "44928".*data\.numeric.*\{"x": serial\}'):
+        inputs(counts)
+    torch.testing.assert_close(inputs(counts, dates={"x": "serial"}), expected_for(DAYS))
+    torch.testing.assert_close(inputs(counts, numeric=["x"]), expected_for(DAYS)[:, :1])
+    typed = [str(serial(moment)).replace(".", ",") for moment in MOMENTS]
+    torch.testing.assert_close(inputs(MOMENTS, then=typed), expected_for(MOMENTS))
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "kind"),
+    [
+        *((name, [21_000, 45_000.5], "dates") for name in ("Date", "birth_date", "OrderDate")),
+        *((name, [21_000, 45_000.5], "numbers") for name in ("paid_to_date", "candidate")),
+        ("date", [2023, 2024], "numbers"),
+        ("salary", range(40_000, 50_000, 250), "numbers"),
+        ("salary", range(30_001, 50_000, 333), "numbers"),
+    ],
+)
+def test_numbers_in_the_range_of_day_counts_go_by_their_name(tmp_path, table, name, cells, kind):
+    data = load(tmp_path, table(train=name + column(cells)[1:]))
+    assert data.fitted["table"]["features"][0]["type"] == kind
+
+
+@pytest.mark.parametrize("form", ["{}.", "{}\0", "\x1b[32m{}\x1b[0m", "\u200b{}"])
+@pytest.mark.parametrize(("first", "second"), [("<=50K", ">50K"), ("no", "yes"), ("A", "B")])
+def test_a_stray_mark_makes_no_new_class_or_category(tmp_path, table, form, first, second):
+    def rows(*cells):
+        return "x,label\n" + "".join(f"{cell},{cell}\n" for cell in cells)
+
+    marked = form.format(first), form.format(second)
+    data = load(tmp_path, table(train=rows(first, second) + rows(first, marked[1], second)[8:]))
+    assert data.info.classes == (first, second)
+    assert whole(data.train)[1].tolist() == [0, 1, 0, 1, 1]
+    data = load(tmp_path, table(train=rows(first, second), validation=rows(*marked)))
+    torch.testing.assert_close(whole(data.validation), whole(data.train))
+
+
+def test_a_model_that_was_stored_with_a_stray_mark_keeps_both_names(tmp_path, table):
+    config = table(train=column(["Inc", "Ltd"]))
+    fitted = load(tmp_path, config).fitted
+    fitted["table"]["features"][0]["names"] = ["Inc", "Inc."]
+    data = load(tmp_path, table(train=column(["Inc.", "Inc"])), fitted)
+    assert whole(data.train)[0].tolist() == [[0, 1], [1, 0]]

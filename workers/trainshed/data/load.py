@@ -7,6 +7,7 @@ from typing import Any
 
 from trainshed.data import idx, image_folder, npz, python, table
 from trainshed.data.base import Data
+from trainshed.data.ranks import note
 from trainshed.data.request import Request
 from trainshed_core.config.job import JobConfig
 from trainshed_core.errors import JobError
@@ -44,6 +45,6 @@ def _fine_tuning(load: Callable[[Request], Data], request: Request) -> Data:
             return load(request)
         except JobError as misfit:
             data = load(afresh)
-            print(f"The data is fitted anew, as it is unlike that of `init_from`: {misfit}")
+            note(f"The data is fitted anew, as it is unlike that of `init_from`: {misfit}")
             return data
     return load(afresh)

@@ -127,7 +127,13 @@ def _as_float_batch(inputs: Any) -> Any:
 def _array_source(dataset: Any) -> ArraySource | None:
     """The quick source, for just these classes: a subclass may change its rows."""
     if type(dataset) is Subset and (whole := _array_source(dataset.dataset)):
-        return whole.select(torch.as_tensor(dataset.indices, dtype=torch.int64) % whole.rows)
+        indices = torch.as_tensor(dataset.indices, dtype=torch.int64)
+        if (beyond := indices[(indices < -whole.rows) | (indices >= whole.rows)]).numel():
+            raise JobError(
+                f"data.factory: a Subset has the index {beyond[0].item()}, and its dataset has "
+                f"only {whole.rows:,} rows; correct its indices"
+            )
+        return whole.select(indices % whole.rows)
     if type(dataset) is not TensorDataset:
         return None
     tensors = tuple(tensor.detach() for tensor in dataset.tensors)

@@ -96,9 +96,8 @@ class StreamSource(BatchSource):
         batch = self._example or own_or_borrowed(self._peek(spec.seed, 0, collate))
         if batch is None:
             return None
-        return next(on_device(iter([LocalBatch([batch], batch.rows, True)]), spec.device)).batches[
-            0
-        ]
+        (moved,) = on_device(iter([LocalBatch([batch], batch.rows, True)]), spec.device)
+        return moved.batches[0]
 
     def sample(self, count: int, batch_size: int, seed: int) -> Iterator[Batch]:
         """The first `count` rows that this rank's stream gives, read in this process."""

@@ -1,4 +1,4 @@
-"""Whether an array of targets holds classes or numbers, and whether its labels are in range."""
+"""Whether targets are classes or numbers, and whether an array's labels are in range."""
 
 import math
 from dataclasses import dataclass
@@ -12,6 +12,9 @@ from trainshed_core.errors import JobError, did_you_mean
 
 MAX_CLASSES = 1_000_000
 _SIGNS = ("-1", "1")
+_CLASS_EVALUATORS = ("accuracy", "top_k_accuracy", "binary_accuracy", "f1", "auroc", "perplexity")
+_NUMBER_EVALUATORS = ("mae", "rmse", "r2", "coverage")
+_FEW = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +28,30 @@ class Targets:
         place = np.unravel_index(wrong.argmax(), wrong.shape)
         value = self.values[place].item()
         return JobError(f"{self.where}: row {place[0]} has the label {value!r}, {problem}")
+
+
+def are_classes(values: NDArray[Any], request: Request, marked: bool | None) -> bool | None:
+    """Whether these numbers name classes. None where they may as well be amounts.
+
+    The config's task or loss decides, else its evaluators, else the values. `marked` is what the
+    file says, if anything: integers and leading zeros mark classes, and floats mark amounts.
+    """
+    whole = values.dtype.kind != "f" or bool((values == np.round(values)).all())
+    if request.task != "auto":
+        # Binary cross-entropy also takes probabilities.
+        return request.task == "classification" and (whole or request.loss != "bce_with_logits")
+    evaluators = {evaluator.type for evaluator in request.config.evaluators}
+    if evaluators.intersection(_CLASS_EVALUATORS):
+        return marked is not False  # Floats may be soft labels, or feed a loss that needs floats.
+    if not whole or evaluators.intersection(_NUMBER_EVALUATORS):
+        return False
+    if marked is not None:
+        return marked
+    unique = np.unique(values)
+    numbered = unique[0] in (0, 1) and unique[-1] - unique[0] == len(unique) - 1
+    if len(unique) <= 2 or (numbered and len(unique) <= _FEW):
+        return True
+    return None if numbered or len(unique) <= _FEW else False
 
 
 def describe(
@@ -97,16 +124,13 @@ def check_labels(targets: Targets, count: int, request: Request) -> None:
 
 
 def _are_labels(values: NDArray[Any], request: Request) -> bool:
-    if request.task == "regression":
+    """Whether each value is a class index. Several to a row may be soft or yes-or-no labels."""
+    are_integers = values.dtype.kind != "f"
+    if not are_classes(values, request, marked=are_integers):
         return False
-    one_each = math.prod(values.shape[1:]) == 1
-    if values.dtype.kind == "f":
-        # Binary cross-entropy also takes probabilities, and cross-entropy a row of them.
-        soft = request.loss == "bce_with_logits" and bool((values != np.round(values)).any())
-        return request.task == "classification" and one_each and not soft
-    if one_each:
+    if math.prod(values.shape[1:]) == 1:
         return True
-    if request.loss in ("bce_with_logits", "hinge") or request.builtin_model:
+    if not are_integers or request.loss in ("bce_with_logits", "hinge") or request.builtin_model:
         return False
     one_hot = values.ndim == 2 and values.min() == 0 and bool((values.sum(axis=1) == 1).all())
     return not one_hot

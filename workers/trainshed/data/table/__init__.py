@@ -109,7 +109,8 @@ def _encoded(file: LocalFile, targets: list[str], fitted: Fitted | None, request
     options = config.model_dump(exclude=unused)
     # All of the job that fitting looks at; a sweep over anything else shares the entry.
     split_seed = request.split_seed if config.validation_fraction else None
-    fitting = (request.loss, [each.type for each in job.evaluators], split_seed)
+    evaluators = [each.type for each in job.evaluators]
+    fitting = (request.loss, evaluators, request.builtin_model, split_seed)
     depends_on = (fingerprint(file.path), targets, options, fitted or fitting)
     return cached(request.cache_dir, "table", depends_on, fill)
 
@@ -125,6 +126,8 @@ def _note_types(fitted: Fitted, file: LocalFile) -> None:
             f"{file.where}: left out as ids: {listed(fitted.ids)}. To train on such a column, list "
             "it in `data.numeric`; to leave it out without this note, list it in `data.drop`"
         )
+    if fitted.constants:
+        note(f"{file.where}: left out, as all rows have the same cell: {listed(fitted.constants)}")
 
 
 def _type_of(feature: Feature) -> str:

@@ -21,22 +21,28 @@ TRUTH = {word: word == pair[0] for pair in _BOOLEANS for word in pair}
 
 _WHOLE = re.compile(r"([-+]?\d+)[.,]0{1,2}")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00\u200b\ufeff]")
+"""A terminal's colours, the padding of fixed-width exports, and spaces of no width."""
 
 
 def are_booleans(names: Iterable[str]) -> bool:
     """Single letters are codes for much else, so they count only as the whole pair."""
-    words = {key(_plain(name)) for name in names}
+    words = {key(_bare(name)) for name in names}
     letters = words.intersection("tfyn")
     return bool(words) and words <= TRUTH.keys() and letters in (set(), {"t", "f"}, {"y", "n"})
 
 
 def has_leading_zeros(column: Column) -> bool:
     """Whether numbers are written as codes are: some as 007, and none with a sign or a fraction."""
-    # Most columns of amounts show it in their first rows.
-    parts = (column.cells[:100], column.cells)
-    if not column.is_text or any(_has_match(cells, r"^[-+]|[.,%\p{Sc}]") for cells in parts):
+    if not column.is_text:
         return False
-    return _has_match(column.cells, r"^0\d+$")
+    # Few cells begin with a zero, and most columns of amounts show it in their first rows.
+    cells, amount = column.cells, r"^[-+]|[.,%\p{Sc}]"
+    return (
+        not _has_match(cells[:100], amount)
+        and _has_match(cells.filter(pc.starts_with(cells, "0")), r"^0\d+$")
+        and not _has_match(cells, amount)
+    )
 
 
 def _has_match(cells: pa.ChunkedArray, pattern: str) -> bool:
@@ -64,7 +70,7 @@ def fit_names(
             f"like ids or free text. {remedy}",
         )
     spellings: dict[str, str] = {}
-    identity = _truth if are_booleans(counts.field("values").to_pylist()) else _identity
+    identity = _truth if are_booleans(counts.field("values").to_pylist()) else _bare_identity
     for each in sorted(counts.to_pylist(), key=lambda each: (-each["counts"], each["values"])):
         spellings.setdefault(identity(each["values"]), _plain(each["values"]))
     names = spellings.values()
@@ -76,8 +82,8 @@ def fit_names(
 def indices_of(column: Column, names: Sequence[str]) -> NDArray[np.int64]:
     """Each cell's index in `names`, or -1.
 
-    Failing its own name, a cell takes the only one that is the same truth value, or the same code
-    but for leading zeros, which spreadsheets strip.
+    Failing its own name, a cell takes the only one that is the same truth value, or the same but
+    for stray marks and leading zeros, which spreadsheets strip.
     """
     cells = column.cells.cast(pa.string())
     unique = pc.unique(cells)
@@ -97,12 +103,21 @@ def _plain(name: str) -> str:
     return whole[1] if (whole := _WHOLE.fullmatch(name)) else unicodedata.normalize("NFC", name)
 
 
+def _bare(name: str) -> str:
+    """Without what cannot be seen, and without a period after a word."""
+    return _plain(re.sub(r"(?<=\w)\.$", "", _INVISIBLE.sub("", name)))
+
+
 def _truth(name: str) -> str:
-    return str(TRUTH.get(key(_plain(name))))
+    return str(TRUTH.get(key(_bare(name))))
+
+
+def _bare_identity(name: str) -> str:
+    return _identity(_bare(name))
 
 
 def _without_zeros(name: str) -> str:
-    return re.sub(r"^0+(?=\d+$)", "", _plain(name))
+    return re.sub(r"^0+(?=\d+$)", "", _bare_identity(name))
 
 
 def _identity(name: str) -> str:

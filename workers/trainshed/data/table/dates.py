@@ -12,8 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from trainshed.data.table.ids import are_ids
 from trainshed.data.table.names import quoted
-from trainshed.data.table.sheet import Column, without_missing
+from trainshed.data.table.sheet import Column, first, without_missing
+from trainshed_core.config.data import SERIAL_DATES
 
 Seconds = NDArray[np.float64]
 
@@ -24,6 +26,11 @@ _CLOCK = (
     r"(?i)(?:t|,? +at +|[, ]+)(?P<clock>\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)? *(?:[ap]\.?m\.?)? *"
     r"(?:z|utc|gmt)? *(?:[-+]\d\d(?::?\d\d)?)?)"
 )
+_SERIAL = r"^[1-6]\d{4}([.,]\d+)?$"
+"""A spreadsheet's count of days, for the years 1927 to 2091."""
+_SERIAL_OF_1970 = 25_569
+_RECENT_SERIALS = range(36_526, 51_136)  # The years 2000 to 2039.
+_DATE_NAME = re.compile(r"(?i:(^|(?<!\bto)\W)(date|datum|datetime|timestamp)($|\W))|[a-z]Date$")
 _FILLERS = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? |(?<=\d)(st|nd|rd|th)\b( of)?")
 _MONTH_ENDINGS = re.compile(r"(?<=[a-z]{3})(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)\b")
 _FIELDS = {"Y": r"(1[6-9]|2[0-2])\d\d", "y": r"\d\d", "N": r"\d\d?", "B": "[a-z]{3}"}
@@ -49,6 +56,8 @@ _FORMATS = [(re.compile(k.translate(str.maketrans(_FIELDS))), v) for k, v in _SH
 def is_mostly_dates(column: Column) -> bool:
     sample = column.sample(_SAMPLE_ROWS)
     texts = sample.to_pylist()
+    if _are_serials(sample):
+        return _serials_are_dates(column)
     if 2 * sum(1 for text in texts if _MAY_BE_DATE.search(text)) <= len(texts):
         return False
     read = np.any([~np.isnan(each) for each in _readings(sample).values()], axis=0)
@@ -56,6 +65,30 @@ def is_mostly_dates(column: Column) -> bool:
     if all(re.fullmatch(r"\d+([-/]\d+)?", text) for text in texts):
         return bool(read.all())
     return bool(read.mean() > 0.5)
+
+
+def _are_serials(cells: pa.ChunkedArray) -> bool:
+    return bool(pc.all(pc.match_substring_regex(cells, _SERIAL)).as_py())
+
+
+def _serials_are_dates(column: Column) -> bool:
+    """A spreadsheet saves a date that has lost its format as a number, such as 45356."""
+    cells = without_missing(column.cells.cast(pa.string()))
+    if not _are_serials(cells):
+        return False
+    if _DATE_NAME.search(column.name.replace("_", " ")):
+        return True
+    days = [float(text.replace(",", ".")) for text in pc.unique(cells).drop_null().to_pylist()]
+    # Amounts seldom keep to this range, and those that do mostly have cents or are round.
+    recent = all(day.is_integer() and int(day) in _RECENT_SERIALS for day in days)
+    if recent and len(days) >= 10 and any(day % 5 for day in days) and not are_ids(column):
+        raise column.error(
+            first(pc.is_valid(cells)) or 0,
+            "and all the others may be numbers, or dates as a spreadsheet counts them. List the "
+            "column in `data.numeric` or `data.categorical`, or set `data.dates` to "
+            f"{{{quoted(column.name)}: {SERIAL_DATES}}}",
+        )
+    return False
 
 
 def read_dates(column: Column, form: str | None, usual: str | None) -> tuple[Seconds, str | None]:
@@ -66,7 +99,7 @@ def read_dates(column: Column, form: str | None, usual: str | None) -> tuple[Sec
     """
     cells = without_missing(column.cells.cast(pa.string()))
     present = pc.is_valid(cells).to_numpy()
-    if form is not None:
+    if form is not None and form != SERIAL_DATES:
         seconds = _each(cells, partial(_moment, form=form))
         if not np.isnan(seconds).all():
             _expect_all(column, seconds, present, f"with the format {quoted(form)} (`data.dates`)")
@@ -102,6 +135,9 @@ def _expect_all(column: Column, seconds: Seconds, present: NDArray[np.bool_], ho
 
 def _readings(cells: pa.ChunkedArray) -> dict[str, Seconds]:
     """The moments under each order of day, month and year."""
+    if _are_serials(cells):
+        days = pc.replace_substring(cells, ",", ".").cast(pa.float64()).to_numpy()
+        return {"ymd": np.round((days - _SERIAL_OF_1970) * 86_400)}
     for zone in (None, "UTC"):
         with suppress(pa.ArrowInvalid):  # All of it is ISO 8601.
             micro = cells.cast(pa.timestamp("us", zone)).cast(pa.int64())

@@ -116,6 +116,8 @@ class Fitted(Struct, frozen=True, dict=True):
     decimal: str | None
     ids: tuple[str, ...] = ()
     """The columns that were left out for holding ids."""
+    constants: tuple[str, ...] = ()
+    """Those that were left out for having the same cell in every row."""
 
     @cached_property
     def offsets(self) -> list[int]:

@@ -14,11 +14,8 @@ from trainshed.data.table.ids import are_ids
 from trainshed.data.table.names import key, quoted
 from trainshed.data.table.numbers import NumberReader, is_mostly_numbers, spelling_of
 from trainshed.data.table.sheet import Column, Sheet, first
+from trainshed.data.targets import are_classes
 from trainshed_core.config.data import Table
-
-_CLASS_EVALUATORS = ("accuracy", "top_k_accuracy", "binary_accuracy", "f1", "auroc", "perplexity")
-_NUMBER_EVALUATORS = ("mae", "rmse", "r2", "coverage")
-_FEW = 20
 
 
 class Fitter:
@@ -47,10 +44,13 @@ class Fitter:
                     sheet.expect(name, f"which `data.{field}` lists")
         unused = {*map(key, self._config.drop), *map(key, self._targets)}
         inputs = [name for name in sheet.names if key(name) not in unused]
-        kinds, texts = {}, []
+        kinds, texts, constants = {}, [], []
         for name in (*inputs, *self._targets):
             with faults.of(name):
                 column = sheet.column(name, "which is `data.target`")
+                if name not in self._targets and self._is_idle(column):
+                    constants.append(name)
+                    continue
                 kinds[name] = self._kind(column, is_target=name in self._targets)
                 if column.is_text and kinds[name] is Numbers:
                     texts.append(name)
@@ -66,10 +66,24 @@ class Fitter:
                 else:
                     ids.append(name)
         faults.check()
-        fitted = Fitted(features, targets, sheet.separator, self._reader.mark, tuple(ids))
+        fitted = Fitted(
+            features, targets, sheet.separator, self._reader.mark, (*ids,), (*constants,)
+        )
         if not fitted.offsets[-1]:
-            raise sheet.file.error("it has no column with values to predict the target from")
+            raise sheet.file.error(
+                "it has no column with values that differ, to predict the target from"
+            )
         return fitted
+
+    def _is_idle(self, column: Column) -> bool:
+        """A column that never varies teaches nothing, and another value later meets random weights.
+
+        A model of the job's own keeps it, since its code has counted the columns.
+        """
+        is_listed = key(column.name) in {*self._categorical, *self._numeric, *self._formats}
+        if is_listed or not self._request.builtin_model:
+            return False
+        return all(len(pc.unique(cells)) == 1 for cells in (column.cells[:100], column.cells))
 
     def _kind(self, column: Column, is_target: bool) -> type[Feature]:
         name = key(column.name)
@@ -118,7 +132,7 @@ class Fitter:
         if numeric or must_be_numbers or request.task == "regression":
             spelling = spelling_of(column)
             values = target_numbers(self._reader, column, spelling)
-            if must_be_numbers or not _are_classes(values, column, request):
+            if must_be_numbers or not _holds_classes(column, values, request):
                 if not self._config.scale_target or request.loss not in (None, *NUMBER_LOSSES):
                     return Numbers(column.name, spelling=spelling)
                 return Numbers.of(column.name, self._trained_on(values), spelling)
@@ -133,25 +147,12 @@ class Fitter:
         return Categories(column.name, names)
 
 
-def _are_classes(values: NDArray[np.float64], column: Column, request: Request) -> bool:
-    whole = bool((values == np.round(values)).all()) and spelling_of(column) != "percent"
-    if request.task != "auto":
-        probabilities = request.loss == "bce_with_logits" and not whole
-        return request.task == "classification" and not probabilities
-    evaluators = {evaluator.type for evaluator in request.config.evaluators}
-    if evaluators.intersection(_CLASS_EVALUATORS):
-        return True
-    if not whole or evaluators.intersection(_NUMBER_EVALUATORS):
-        return False
-    if has_leading_zeros(column):
-        return True
-    unique = np.unique(values)
-    numbered = unique[0] in (0, 1) and unique[-1] - unique[0] == len(unique) - 1
-    if len(unique) <= 2 or (numbered and len(unique) <= _FEW):
-        return True
-    if not numbered and len(unique) > _FEW:
-        return False
-    raise column.file.error(
-        f"the target {quoted(column.name)} has {len(unique):,} different whole numbers, which may "
-        "be classes or amounts. Set `data.task` to `classification` or `regression`"
-    )
+def _holds_classes(column: Column, values: NDArray[np.float64], request: Request) -> bool:
+    found = are_classes(values, request, marked=has_leading_zeros(column) or None)
+    if found is None:
+        raise column.file.error(
+            f"the target {quoted(column.name)} has {len(np.unique(values)):,} different whole "
+            "numbers, which may be classes or amounts. Set `data.task` to `classification` or "
+            "`regression`"
+        )
+    return found

@@ -54,13 +54,14 @@ def read_json_lines(file: LocalFile, config: Table, scratch: Path) -> Sheet:
         if kinds != {pa.int64()}:
             kinds = {pa.float64() if all(map(is_numeric, kinds)) else pa.string()}
         (kind,) = kinds
-        return as_text_or_numbers(pa.chunked_array([p.cast(kind, safe=False) for p in parts], kind))
+        cells = pa.chunked_array([part.cast(kind, safe=False) for part in parts], kind)
+        return as_text_or_numbers(cells, config.na_values)
 
     def place(row: int) -> str:
         return f"line {next(islice(_lines(file, config), row, None))[0]}"
 
     columns = [(name.strip(), partial(load, name)) for name in places]
-    return Sheet(file, columns, sum(sizes), place, config.na_values)
+    return Sheet(file, columns, sum(sizes), place)
 
 
 def _lines(file: LocalFile, config: Table) -> Iterator[tuple[int, str]]:

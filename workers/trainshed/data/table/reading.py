@@ -93,11 +93,11 @@ def _read_parquet(file: LocalFile, config: Table) -> Sheet:
                         f"{MAX_COLUMN_BYTES / 2**30:g} GiB; list it in `data.drop`, or read the "
                         "file with a `python` factory"
                     )
-        return as_text_or_numbers(pa.chunked_array(parts))
+        return as_text_or_numbers(pa.chunked_array(parts), config.na_values)
 
     columns = [
         (name.strip(), partial(load, name))
         for name in names
         if not name.startswith("__index_level_")  # The row labels of pandas.
     ]
-    return Sheet(file, columns, rows, lambda row: f"row {row + 1}", config.na_values)
+    return Sheet(file, columns, rows, lambda row: f"row {row + 1}")

@@ -54,11 +54,9 @@ class Sheet:
         columns: Iterable[tuple[str, Callable[[], pa.ChunkedArray]]],
         rows: int,
         place: Callable[[int], str],
-        missing: list[str],
         separator: str | None = None,
     ) -> None:
-        self.file, self.rows, self.separator = file, rows, separator
-        self._place, self._missing = place, pa.array(["", *missing], pa.string())
+        self.file, self.rows, self.separator, self._place = file, rows, separator, place
         self._columns: dict[str, list[tuple[str, Callable[[], pa.ChunkedArray]]]] = {}
         for name, load in columns:
             self._columns.setdefault(key(name), []).append((name, load))
@@ -83,9 +81,7 @@ class Sheet:
                 "or list the name in `data.drop`"
             )
         cells = load()
-        if pa.types.is_string(cells.type):
-            cells = without(cells, pc.is_in(cells, self._missing))
-        elif not is_numeric(cells.type):
+        if not (pa.types.is_string(cells.type) or is_numeric(cells.type)):
             kind = "list or object" if pa.types.is_nested(cells.type) else cells.type
             raise self.file.error(
                 f"column {quoted(name)} is of type {kind}, which is neither a number nor text; "
@@ -100,23 +96,28 @@ def is_numeric(kind: pa.DataType) -> bool:
     )
 
 
-def as_text_or_numbers(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+def as_text_or_numbers(cells: pa.ChunkedArray, na_values: list[str]) -> pa.ChunkedArray:
     """Other types stay as they are, and are refused only if they are used."""
     if pa.types.is_floating(cells.type):
         cells = cells.cast(pa.float64())
-        return without(cells, pc.is_nan(cells))
+        return _without(cells, pc.is_nan(cells))
     if not is_numeric(cells.type):
         with suppress(pa.ArrowNotImplementedError, pa.ArrowInvalid):
-            return pc.utf8_trim_whitespace(cells.cast(pa.string()))
+            return without_blanks(pc.utf8_trim_whitespace(cells.cast(pa.string())), na_values)
     return cells
+
+
+def without_blanks(cells: pa.ChunkedArray, na_values: list[str]) -> pa.ChunkedArray:
+    """Trimmed text, with null for the empty cells and for `data.na_values`."""
+    return _without(cells, pc.is_in(cells, pa.array(["", *na_values])))
 
 
 def without_missing(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Text, with null for the words that mean "missing" among numbers and dates."""
-    return without(cells, pc.is_in(pc.ascii_lower(cells), pa.array(_MISSING)))
+    return _without(cells, pc.is_in(pc.ascii_lower(cells), pa.array(_MISSING)))
 
 
-def without(cells: pa.ChunkedArray, missing: pa.ChunkedArray) -> pa.ChunkedArray:
+def _without(cells: pa.ChunkedArray, missing: pa.ChunkedArray) -> pa.ChunkedArray:
     """`cells`, with null wherever `missing` is true."""
     if not pc.any(missing).as_py():
         return cells

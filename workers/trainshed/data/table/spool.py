@@ -34,4 +34,4 @@ class ColumnSpool:
                 block = np.empty((self._width, min(step, self._rows - start)), self._dtype)
                 for index, part in enumerate(block):
                     os.preadv(spool.fileno(), [part], (index * self._rows + start) * item)
-                file.write(block.T.tobytes())
+                file.write(block.T.copy().data)  # Several times as quick as `tobytes`.

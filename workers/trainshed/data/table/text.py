@@ -12,7 +12,7 @@ import pyarrow.csv
 from trainshed.data.files import LocalFile
 from trainshed.data.table.header import Header, find_header, number_places
 from trainshed.data.table.names import key, quoted
-from trainshed.data.table.sheet import Sheet, first
+from trainshed.data.table.sheet import Sheet, first, without_blanks
 from trainshed_core.config.data import Table
 from trainshed_core.errors import JobError
 from trainshed_core.table_text import HEAD_CHARACTERS, decode, records
@@ -55,6 +55,7 @@ class _Body:
         named = []
         for number, (name, cells) in enumerate(zip(names, columns, strict=True), 1):
             if name:
+                columns[number - 1] = without_blanks(cells, config.na_values)
                 named.append((" ".join(name.split()), partial(columns.__getitem__, number - 1)))
             # A first column without a name holds the row labels that pandas and R write.
             elif number > 1 and (row := first(pc.not_equal(cells, ""))) is not None:
@@ -62,8 +63,7 @@ class _Body:
                     f"column {number}, {self._place(row)}: {quoted(cells[row])} stands in a column "
                     "that has no name in the header; name the column or remove it"
                 )
-        rows, separator = len(columns[0]), self._header.separator
-        return Sheet(self._file, named, rows, self._place, config.na_values, separator)
+        return Sheet(self._file, named, len(columns[0]), self._place, self._header.separator)
 
     def _names(self) -> list[str]:
         """The header, but as wide as the rows where only one of them ends in separators."""
