@@ -41,10 +41,11 @@ class Finder:
     """Finds the service from the arguments, else the variables, a login or the home folder."""
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        source = "url" if url else "TRAINSHED_URL"
         url = url or os.environ.get("TRAINSHED_URL")
         self.home = local_home()
         login_url, _, login_token = (_read(self.home.login_file) or "").partition("\n")
-        self.url = _checked_url(url or login_url) if url or login_url else None
+        self.url = _checked_url(url or login_url, source) if url or login_url else None
         """The URL that was asked for or logged in to, if any."""
         token = token or os.environ.get("TRAINSHED_TOKEN")
         self._token = _checked_token(token or (login_token if self.url == login_url else None))
@@ -55,7 +56,7 @@ class Finder:
         own = _read(self.home.url_file)
         if own and _same_service(self.url or own, own) and self.home.is_held():
             token = self._token or _checked_token(_read(self.home.token_file))
-            return Address(_checked_url(own), token)
+            return Address(_checked_url(own, str(self.home.url_file)), token)
         if self.url is None:
             raise Unreachable(f"no service is running from {self.home.path}. {self.remedy}")
         return Address(self.url, self._token)
@@ -86,14 +87,14 @@ def _same_service(asked: str, own: str) -> bool:
     return asked.replace("://localhost:", "://127.0.0.1:", 1) == own.rstrip("/")
 
 
-def _checked_url(text: str) -> str:
+def _checked_url(text: str, source: str) -> str:
     try:
         url = httpx.URL(text.strip())
     except httpx.InvalidURL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
         # It is not quoted, because it may be a login link with the token in it.
-        raise Invalid.of({"TRAINSHED_URL": "give the service's URL, such as http://host:8642"})
+        raise Invalid.of({source: "give the service's whole URL, such as http://host:8642"})
     return str(url.copy_with(query=None, fragment=None, userinfo=b"")).rstrip("/")
 
 

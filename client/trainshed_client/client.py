@@ -4,16 +4,13 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 from urllib.parse import quote
 
-from pydantic_core import to_json
-
-from trainshed_client import calls
 from trainshed_client.address import Finder
 from trainshed_client.artifact_paths import paths_inside
 from trainshed_client.errors import Invalid, NotFound, Unreachable
-from trainshed_client.polling import Poll
+from trainshed_client.submissions import Submissions, several
 from trainshed_client.sweeps import Sweeps
 from trainshed_client.tables import Curves
 from trainshed_client.transport import Model, Transport
@@ -26,7 +23,6 @@ from trainshed_core.schemas.comparison import Histories
 from trainshed_core.schemas.events import MAX_PAGE, Event, EventPage, Rewind
 from trainshed_core.schemas.history import Epoch, Epochs, History, Series, SeriesList
 from trainshed_core.schemas.jobs import (
-    ENDED,
     Artifact,
     Artifacts,
     Checkpoint,
@@ -34,29 +30,27 @@ from trainshed_core.schemas.jobs import (
     Checkpoints,
     Job,
     JobPage,
-    State,
     Timeline,
     Upload,
 )
 from trainshed_core.schemas.logs import LogLine, LogPage
 from trainshed_core.schemas.media import MediaPage, MediaSeries, MediaSeriesList
 from trainshed_core.schemas.provenance import Provenance
-
-if TYPE_CHECKING:
-    from trainshed_client.draft import ConfigSource
+from trainshed_core.schemas.sweeps import Sweep
 
 JobRef = Job | str
 FilePath = str | os.PathLike[str]
 _CHECKPOINT_TRIES = 3
 
 
-class Client:
+class Client(Submissions[Job]):
     """Calls one Trainshed service. A `job` argument is a `Job` or its id.
 
     `url` and `token` default to TRAINSHED_URL and TRAINSHED_TOKEN, else to those of `trainshed
     login`, else to the service that runs from the home folder.
-    A request that fails on the way is tried `retries` more times, each for
-    up to `timeout` seconds of silence. `wait` and `follow` outlast an outage of `outage_seconds`.
+
+    A request that fails on the way is tried `retries` more times, each for up to `timeout` seconds
+    of silence. `wait` and `follow` outlast an outage of `outage_seconds`.
     """
 
     def __init__(
@@ -68,8 +62,7 @@ class Client:
         retries: int = 4,
         outage_seconds: float = 600,
     ) -> None:
-        self._transport = Transport(Finder(url, token), timeout, retries)
-        self.outage_seconds = outage_seconds
+        super().__init__(Job, Transport(Finder(url, token), timeout, retries), outage_seconds)
         self.users = Users(self._transport)
         self.tokens = Tokens(self._transport)
 
@@ -86,26 +79,10 @@ class Client:
     def url(self) -> str:
         return self._transport.finder.find().url
 
-    def submit(
-        self,
-        config: "ConfigSource",
-        overrides: Mapping[str, Any] | None = None,
-        *,
-        dry_run: bool = False,
-        idempotency_key: str | None = None,
-        on_progress: OnProgress | None = None,
-    ) -> Job:
-        """Queue a job from a dict, a `JobConfig` or a config file, and upload its local files.
-
-        `overrides` sets values by dotted key. A dry run uploads and queues nothing.
-        """
-        options = dry_run, idempotency_key, on_progress
-        return calls.submit(self._transport, Job, "/v1/jobs", config, overrides, *options)
-
     @property
     def sweeps(self) -> Sweeps:
         """The calls about sweeps, such as `client.sweeps.submit(config)`."""
-        return Sweeps(self._transport, self.outage_seconds)
+        return Sweeps(Sweep, self._transport, self.outage_seconds)
 
     def upload(self, path: FilePath, on_progress: OnProgress | None = None) -> Upload:
         """Store a file, or a folder as a tar. A config names it by the result's `ref`."""
@@ -114,7 +91,7 @@ class Client:
         return send(self._transport, Parcel(Path(path)), on_progress)
 
     def job(self, job: JobRef) -> Job:
-        return self._get(Job, _path(job))
+        return self._read(job)
 
     def jobs(
         self,
@@ -135,25 +112,10 @@ class Client:
         highest first. The default is the newest first. `sweep` is an id, for that sweep's trials,
         or `none` for the jobs that are no trials.
         """
-        filters = {
-            "state": calls.several(state),
-            "label": calls.several(label),
-            "search": search,
-            "owner": owner,
-            "sweep": sweep,
-        }
+        filters: dict[str, Any] = {"state": several(state), "label": several(label)}
+        filters |= {"search": search, "owner": owner, "sweep": sweep}
         paging = {"sort": sort, "after": after, "before": before, "limit": limit}
         return self._get(JobPage, "/v1/jobs", **filters, **paging)
-
-    def cancel(self, job: JobRef) -> Job:
-        return calls.steer(self._transport, Job, _path(job), "cancel")
-
-    def pause(self, job: JobRef) -> Job:
-        """A running job reads `paused` only once it has taken its checkpoint."""
-        return calls.steer(self._transport, Job, _path(job), "pause")
-
-    def resume(self, job: JobRef) -> Job:
-        return calls.steer(self._transport, Job, _path(job), "resume")
 
     def update(
         self,
@@ -165,24 +127,13 @@ class Client:
         learning_rate_scale: float | None = None,
     ) -> Job:
         """Change what is not None. `labels` replace all the job's labels."""
-        values = {
-            "name": name,
-            "labels": None if labels is None else dict(labels),
-            "priority": priority,
-            "learning_rate_scale": learning_rate_scale,
-        }
-        body = to_json({key: value for key, value in values.items() if value is not None})
-        return self._transport.call(Job, "PATCH", _path(job), body=lambda: body, headers=calls.JSON)
-
-    def delete(self, job: JobRef) -> None:
-        """Remove an ended job with all its data."""
-        calls.delete(self._transport, _path(job))
-
-    def wait(
-        self, job: JobRef, timeout: float | None = None, *, until: str | Collection[str] = ()
-    ) -> Job:
-        """The job once it has ended, in whichever way, or is in one of the states `until`."""
-        return self._poll(job, timeout).until(ENDED | set(map(State, calls.several(until))))
+        return self._update(
+            job,
+            name=name,
+            labels=None if labels is None else dict(labels),
+            priority=priority,
+            learning_rate_scale=learning_rate_scale,
+        )
 
     def follow(
         self,
@@ -233,7 +184,7 @@ class Client:
         wait: float | None = None,
     ) -> EventPage:
         filters = {"operation": operation, "rank": rank, "epoch": epoch, "attempt": attempt}
-        path = _path(job, "events")
+        path = self._path(job, "events")
         return self._get(EventPage, path, name=name, **filters, after=after, limit=limit, wait=wait)
 
     def logs(
@@ -248,7 +199,7 @@ class Client:
         wait: float | None = None,
     ) -> LogPage:
         paging = {"after": after, "limit": limit, "tail": tail, "wait": wait}
-        return self._get(LogPage, _path(job, "logs"), rank=rank, attempt=attempt, **paging)
+        return self._get(LogPage, self._path(job, "logs"), rank=rank, attempt=attempt, **paging)
 
     def history(
         self,
@@ -267,11 +218,11 @@ class Client:
         """
         operation = operation or self._operation_with(name, [job])
         query = {"operation": operation, "points": points, "rank": rank, "start": start, "end": end}
-        return self._get(History, _path(job, "history"), name=name, **query)
+        return self._get(History, self._path(job, "history"), name=name, **query)
 
     def histories(self, jobs: Iterable[JobRef], name: str = "loss", **query: Any) -> Curves:
         """One curve of each job, by id. It takes the arguments of `history`."""
-        ids = [_id(job) for job in jobs]
+        ids = [job if isinstance(job, str) else job.id for job in jobs]
         query["operation"] = query.get("operation") or self._operation_with(name, ids)
         return Curves(self._get(Histories, "/v1/history", job=ids, name=name, **query).histories)
 
@@ -282,14 +233,14 @@ class Client:
         return None
 
     def epochs(self, job: JobRef) -> list[Epoch]:
-        return self._get(Epochs, _path(job, "epochs")).epochs
+        return self._get(Epochs, self._path(job, "epochs")).epochs
 
     def series(self, job: JobRef) -> list[Series]:
-        return self._get(SeriesList, _path(job, "series")).series
+        return self._get(SeriesList, self._path(job, "series")).series
 
     def media_series(self, job: JobRef) -> list[MediaSeries]:
         """The names under which the job has logged images and texts."""
-        return self._get(MediaSeriesList, _path(job, "media")).series
+        return self._get(MediaSeriesList, self._path(job, "media")).series
 
     def media(
         self,
@@ -302,41 +253,53 @@ class Client:
         limit: int | None = None,
     ) -> MediaPage:
         filters = {"name": name, "operation": operation, "rank": rank}
-        return self._get(MediaPage, _path(job, "media/items"), **filters, after=after, limit=limit)
+        return self._get(
+            MediaPage, self._path(job, "media/items"), **filters, after=after, limit=limit
+        )
 
     def media_content(self, job: JobRef, item: int) -> bytes:
         """The PNG file or the UTF-8 text of the item with this `id`."""
-        return self._transport.request("GET", _path(job, f"media/items/{item:d}")).content
+        return self._transport.request("GET", self._path(job, f"media/items/{item:d}")).content
 
     def checkpoints(self, job: JobRef) -> list[Checkpoint]:
-        return self._get(Checkpoints, _path(job, "checkpoints")).checkpoints
+        return self._get(Checkpoints, self._path(job, "checkpoints")).checkpoints
+
+    def checkpoint_files(self, job: JobRef, checkpoint: str | int = "latest") -> CheckpointFiles:
+        """What a script saved in its checkpoint: `latest`, `best` or an iteration's."""
+        path = self._path(job, f"checkpoints/{quote(str(checkpoint))}/files")
+        return self._get(CheckpointFiles, path)
 
     def artifacts(self, job: JobRef) -> list[Artifact]:
-        return self._get(Artifacts, _path(job, "artifacts")).artifacts
+        return self._get(Artifacts, self._path(job, "artifacts")).artifacts
 
     def timeline(
         self, job: JobRef, *, after: str | None = None, limit: int | None = None
     ) -> Timeline:
-        return self._get(Timeline, _path(job, "timeline"), after=after, limit=limit)
+        return self._get(Timeline, self._path(job, "timeline"), after=after, limit=limit)
 
     def provenance(self, job: JobRef) -> Provenance:
         """Its inputs' names and hashes, its git commit and the versions of its packages."""
-        return self._get(Provenance, _path(job, "provenance"))
+        return self._get(Provenance, self._path(job, "provenance"))
 
     def download_inputs(self, job: JobRef, folder: FilePath) -> list[Path]:
         """Save the job's uploads, and a config that runs it again. That is the first path."""
         from trainshed_client.inputs import save_inputs
 
         def download(sha256: str, file: Path) -> Path:
-            return self._transport.download(_path(job, f"inputs/{sha256}"), {}, file)
+            return self._transport.download(self._path(job, f"inputs/{sha256}"), {}, file)
 
-        return save_inputs(self.job(job), self.provenance(job), Path(folder), download)
+        # A script has no use for the built-in loop's defaults.
+        query = {"defaults": not self.job(job).config.get("script")}
+        config = self._transport.request("GET", self._path(job, "config"), query).content
+        return save_inputs(config, self.provenance(job), Path(folder), download)
 
     def download_model(
         self, job: JobRef, file: FilePath, checkpoint: str | int | None = None
     ) -> Path:
         """Save the weights as safetensors. `checkpoint` is `latest`, `best` or an iteration."""
-        return self._transport.download(_path(job, "model"), {"checkpoint": checkpoint}, Path(file))
+        return self._transport.download(
+            self._path(job, "model"), {"checkpoint": checkpoint}, Path(file)
+        )
 
     def download_pretrained(
         self, job: JobRef, folder: FilePath, checkpoint: str | int | None = None
@@ -344,7 +307,8 @@ class Client:
         """Save a folder that `from_pretrained` loads. Of a PEFT model, it has the adapter alone."""
         query = {"checkpoint": checkpoint, "format": "pretrained"}
         return save_unpacked(
-            Path(folder), lambda file: self._transport.download(_path(job, "model"), query, file)
+            Path(folder),
+            lambda file: self._transport.download(self._path(job, "model"), query, file),
         )
 
     def download_checkpoint(
@@ -357,10 +321,8 @@ class Client:
         return self._download_checkpoint(job, Path(folder), checkpoint)
 
     def _download_checkpoint(self, job: JobRef, folder: Path, checkpoint: str | int) -> list[Path]:
-        found = self._get(
-            CheckpointFiles, _path(job, f"checkpoints/{quote(str(checkpoint))}/files")
-        )
-        below = _path(job, f"checkpoints/{found.iteration}/files")
+        found = self.checkpoint_files(job, checkpoint)
+        below = self._path(job, f"checkpoints/{found.iteration}/files")
         files = paths_inside(folder, (file.name for file in found.files))
         return [
             self._transport.download(f"{below}/{quote(name)}", {}, file)
@@ -368,7 +330,7 @@ class Client:
         ]
 
     def download_artifact(self, job: JobRef, name: str, file: FilePath) -> Path:
-        return self._transport.download(_path(job, f"artifacts/{quote(name)}"), {}, Path(file))
+        return self._transport.download(self._path(job, f"artifacts/{quote(name)}"), {}, Path(file))
 
     def download_artifacts(self, job: JobRef, folder: FilePath) -> list[Path]:
         files = paths_inside(Path(folder), (item.name for item in self.artifacts(job)))
@@ -378,12 +340,12 @@ class Client:
         """Save a curve as CSV, or as Parquet if `file` ends so. It takes `history`'s arguments."""
         query |= {"name": name, "format": _format(file)}
         query["operation"] = query.get("operation") or self._operation_with(name, [job])
-        return self._transport.download(_path(job, "history"), query, Path(file))
+        return self._transport.download(self._path(job, "history"), query, Path(file))
 
     def export_events(self, job: JobRef, file: FilePath, **filters: Any) -> Path:
         """Save all events as CSV, or as Parquet if `file` ends so. It takes `events`' filters."""
         filters["format"] = _format(file)
-        return self._transport.download(_path(job, "events/export"), filters, Path(file))
+        return self._transport.download(self._path(job, "events/export"), filters, Path(file))
 
     def cluster(self) -> Cluster:
         return self._get(Cluster, "/v1/cluster")
@@ -412,19 +374,8 @@ class Client:
         except (Unreachable, NotFound):
             return False
 
-    def _poll(self, job: JobRef, timeout: float | None) -> Poll[Job]:
-        return Poll(self._transport, lambda: self.job(job), timeout, self.outage_seconds)
-
     def _get(self, model: type[Model], path: str, /, **query: Any) -> Model:
         return self._transport.call(model, "GET", path, query)
-
-
-def _id(job: JobRef) -> str:
-    return job.id if isinstance(job, Job) else job
-
-
-def _path(job: JobRef, below: str = "") -> str:
-    return calls.path_of("job", _id(job), below)
 
 
 def _format(file: FilePath) -> str:

@@ -12,20 +12,19 @@ from pydantic_core import to_json
 from trainshed_client.artifact_paths import paths_inside
 from trainshed_client.errors import Invalid, TrainshedError
 from trainshed_client.packing import Parcel
+from trainshed_core.config.parsing import parse_config_text
 from trainshed_core.config.uploads import replace_uploads
 from trainshed_core.config.writing import to_yaml
 from trainshed_core.folders import folder_mark
-from trainshed_core.schemas.jobs import Job
 from trainshed_core.schemas.provenance import JobInput, Provenance
 
 CONFIG, PROVENANCE, INPUTS = "config.yaml", "provenance.json", "inputs"
-_NOT_REPEATED = ("notify", "priority")
 
 
 def save_inputs(
-    job: Job, provenance: Provenance, folder: Path, download: Callable[[str, Path], object]
+    config: bytes, provenance: Provenance, folder: Path, download: Callable[[str, Path], object]
 ) -> list[Path]:
-    """Gives the config's file first. `download(sha256, file)` saves one upload."""
+    """`config` is YAML, and its file is given first. `download(sha256, file)` saves an upload."""
     # Files that are there already would be sent along with the code when it runs again.
     for name in (CONFIG, PROVENANCE, INPUTS):
         if (folder / name).exists():
@@ -41,9 +40,10 @@ def save_inputs(
                 places[upload.sha256] = _save(upload, below, download).relative_to(draft)
         if places:
             Path(draft, INPUTS).rename(folder / INPUTS)
-    config = replace_uploads(job.config, lambda _, sha256: f"./{places[sha256].as_posix()}")
-    kept = {key: value for key, value in config.items() if key not in _NOT_REPEATED}
-    (folder / CONFIG).write_text(to_yaml(kept), encoding="utf-8")
+    values = parse_config_text(config)
+    values.pop("priority", None)
+    values = replace_uploads(values, lambda _, sha256: f"./{places[sha256].as_posix()}")
+    (folder / CONFIG).write_text(to_yaml(values), encoding="utf-8")
     (folder / PROVENANCE).write_bytes(to_json(provenance, indent=2))
     return [folder / CONFIG, folder / PROVENANCE, *(folder / place for place in places.values())]
 

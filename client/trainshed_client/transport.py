@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import httpx
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
 
 from trainshed_client.address import Address, Finder
 from trainshed_client.errors import (
@@ -97,8 +99,18 @@ class Transport:
             time.sleep(min(0.1 * 2**tries, 5))
         raise Unreachable(cause)
 
-    def call(self, model: type[Model], *request: Any, **options: Any) -> Model:
-        """A `request` whose answer is a `model`."""
+    def call(
+        self,
+        model: type[Model],
+        *request: Any,
+        json: Mapping[str, Any] | bytes | None = None,
+        **options: Any,
+    ) -> Model:
+        """A `request` whose answer is a `model`. `json` is its body, as values or encoded."""
+        if json is not None:
+            body = json if isinstance(json, bytes) else to_json(json)
+            headers = {"Content-Type": "application/json", **options.get("headers", {})}
+            options |= {"body": lambda: body, "headers": headers}
         response = self.request(*request, **options)
         try:
             return model.model_validate_json(response.content)
@@ -107,6 +119,13 @@ class Transport:
                 f"cannot read the answer of {self.finder.find().url}. "
                 "Check that it is a Trainshed service, and of this client's version"
             ) from error
+
+    def delete(self, path: str) -> None:
+        try:
+            self.request("DELETE", path)
+        except NotFound as error:
+            if not error.repeated:
+                raise
 
     def download(self, path: str, query: Mapping[str, Any], target: Path) -> Path:
         """The file appears whole or not at all. A new try goes on where the last one broke off."""
@@ -143,6 +162,12 @@ class Transport:
             except (ImportError, ValueError, httpx.InvalidURL) as error:
                 raise TrainshedError(f"cannot use the proxy variables: {error}") from None
         return self._pools[address.url]
+
+
+def path_of(kind: str, its_id: str, below: str = "") -> str:
+    if not its_id.strip("."):  # In a URL, it would name another route.
+        raise Invalid.of({kind: f'"{its_id}" is not the id of a {kind}'})
+    return f"/v1/{kind}s/{quote(its_id, safe='')}/{below}".removesuffix("/")
 
 
 def _problem(response: httpx.Response, address: Address) -> dict[str, Any]:

@@ -3,10 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from pydantic_core import to_json
-
-from trainshed_client import calls
-from trainshed_client.transport import Model, Transport
+from trainshed_client.transport import Model, Transport, path_of
 from trainshed_core.schemas import users
 from trainshed_core.schemas.service import Identity
 from trainshed_core.schemas.users import NewToken, NewUser, Token, User, UserUsage
@@ -42,12 +39,11 @@ class Users:
 
     def update(self, name: str, **changes: Any) -> User:
         """Set any of `role`, `max_devices` and `max_priority`. None lifts a limit."""
-        path, body = calls.path_of("user", name), to_json(changes)
-        return self._transport.call(User, "PATCH", path, body=lambda: body, headers=calls.JSON)
+        return self._transport.call(User, "PATCH", path_of("user", name), json=changes)
 
     def remove(self, name: str) -> None:
         """Revoke their tokens too. Their jobs stay."""
-        calls.delete(self._transport, calls.path_of("user", name))
+        self._transport.delete(path_of("user", name))
 
 
 class Tokens:
@@ -69,10 +65,9 @@ class Tokens:
     def revoke(self, token: Token | str) -> None:
         """`token` is a `Token` or its id."""
         token_id = token.id if isinstance(token, Token) else token
-        calls.delete(self._transport, calls.path_of("token", token_id))
+        self._transport.delete(path_of("token", token_id))
 
 
 def _create(transport: Transport, model: type[Model], path: str, /, **values: Any) -> Model:
     """It is tried only once, since a second try could not learn the token that the first made."""
-    body = to_json(values)
-    return transport.call(model, "POST", path, body=lambda: body, headers=calls.JSON, retry=False)
+    return transport.call(model, "POST", path, json=values, retry=False)

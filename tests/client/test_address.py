@@ -60,7 +60,10 @@ def test_a_service_that_never_answered_is_not_waited_for(closed_url):
 
 
 @pytest.mark.parametrize("url", ["localhost:8642", "http://", "http://host:port/#token=secret"])
-def test_a_bad_url_is_refused_without_being_quoted(url):
-    with pytest.raises(Invalid, match="TRAINSHED_URL") as error:
+def test_a_bad_url_is_refused_without_being_quoted(url, monkeypatch):
+    with pytest.raises(Invalid, match=r"^url: "):
         Client(url)
+    monkeypatch.setenv("TRAINSHED_URL", url)
+    with pytest.raises(Invalid, match=r"^TRAINSHED_URL: ") as error:
+        Client()
     assert "secret" not in str(error.value)

@@ -49,7 +49,7 @@ def test_a_timeout_names_the_state_and_leaves_the_job(api, client):
 
 def test_waiting_outlasts_a_restart_of_the_service_on_another_port(home, monkeypatch):
     home, client, outages = Home(home), Client(retries=0), []
-    get_job = client.job
+    get_job = client._read
 
     def noting_outages(job):
         try:
@@ -58,7 +58,7 @@ def test_waiting_outlasts_a_restart_of_the_service_on_another_port(home, monkeyp
             outages.append(error)
             raise
 
-    monkeypatch.setattr(client, "job", noting_outages)
+    monkeypatch.setattr(client, "_read", noting_outages)
     with ThreadPoolExecutor() as pool:
         with home.hold(), serve_api(home.path) as api:
             home.url_file.write_text(api.url)

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -62,10 +63,11 @@ def submit(api, client, kind):
 def test_downloaded_inputs_make_the_same_job(api, client, trainshed, commit, kind):
     job = submit(api, client, kind)
     assert client.provenance(job).git.commit == commit
-    assert (
-        "trainshed run out/config.yaml"
-        in trainshed("download", job.id, "--inputs", "-o", "out").err
-    )
+    _, out, err = trainshed("download", job.id, "--inputs", "-o", "out")
+    assert "trainshed run out/config.yaml" in err
+    assert re.search(r"inputs/code/\S+ \(0 B\)", out), "a folder's size is that of its files"
+    written = Path("out/config.yaml").read_text()
+    assert ("null" in written, "batch_size: 32" in written) == (False, kind != "script")
     again = client.submit("out/config.yaml")
     assert again.config == job.config
     assert client.provenance(again).inputs == client.provenance(job).inputs

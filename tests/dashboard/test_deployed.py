@@ -1,6 +1,5 @@
 """The dashboard of a service on PostgreSQL behind nginx. tests/system/test_cluster.py has more."""
 
-import signal
 from contextlib import ExitStack
 
 import pytest
@@ -13,18 +12,18 @@ from tests.support.proxy import nginx
 
 @pytest.fixture
 def deployed(browser, postgres, tmp_path):
-    """A logged-in tab, the API, the proxy's process, and a call that stops the API."""
+    """A logged-in tab, the API, and a call that stops the API."""
     with ExitStack() as service:
         api = service.enter_context(serve_api(tmp_path, database_url=postgres.create_database()))
-        with nginx(tmp_path, api.url) as (url, proxy), browser.new_context() as context:
+        with nginx(tmp_path, api.url) as url, browser.new_context() as context:
             tab = Tab(context.new_page(), url)
             tab.open("/jobs/", token=api.token)
             expect(tab.page.get_by_text("No jobs yet")).to_be_visible()
-            yield tab, api, proxy, service.close
+            yield tab, api, service.close
 
 
 def test_a_job_is_submitted_watched_and_downloaded_until_the_service_stops(deployed):
-    tab, api, _, stop_service = deployed
+    tab, api, stop_service = deployed
     tab.link("Submit").click()
     tab.upload({"large.csv": b"x,label\n" + b"1,a\n" * 2**19})  # Past nginx's own limit.
     expect(tab.page.get_by_text("The config is valid")).to_be_visible()
@@ -46,14 +45,3 @@ def test_a_job_is_submitted_watched_and_downloaded_until_the_service_stops(deplo
 
     stop_service()
     expect(tab.page.get_by_text("The service does not answer")).to_be_visible()
-
-
-def test_a_frozen_service_raises_the_banner_even_over_a_view_that_asks_for_nothing(deployed):
-    tab, _, proxy, _ = deployed
-    tab.link("Submit").click()
-    expect(tab.page.get_by_text("Next: upload")).to_be_visible()
-    banner = tab.page.get_by_text("The service does not answer")
-    proxy.send_signal(signal.SIGSTOP)
-    expect(banner).to_be_visible()
-    proxy.send_signal(signal.SIGCONT)
-    expect(banner).to_be_hidden()

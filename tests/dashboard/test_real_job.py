@@ -1,5 +1,6 @@
 import io
 import re
+import signal
 
 import numpy as np
 from playwright.sync_api import expect
@@ -50,3 +51,18 @@ def test_a_rank_whose_listener_sleeps_is_named_and_the_model_predicts(context, s
     tab.page.get_by_role("dialog").get_by_role("button", name="Predict").click()
     assert tab.downloaded(tab.button("Download predictions"))
     assert tab.errors == []
+
+
+def test_a_frozen_service_raises_the_banner_even_over_a_view_that_asks_for_nothing(
+    context, service
+):
+    tab = Tab(context.new_page(), service.url)
+    tab.open("/submit", token=service.token)
+    expect(tab.page.get_by_text("Next: upload")).to_be_visible()
+    banner = tab.page.get_by_text("The service does not answer")
+    service.process.send_signal(signal.SIGSTOP)
+    try:
+        expect(banner).to_be_visible()
+    finally:
+        service.process.send_signal(signal.SIGCONT)
+    expect(banner).to_be_hidden()

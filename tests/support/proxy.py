@@ -18,7 +18,7 @@ _TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
 
 @contextmanager
 def nginx(folder, upstream):
-    """Gives its URL and its one process."""
+    """Gives its URL."""
     program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
     if program is None:
         pytest.skip("nginx is not installed")
@@ -38,6 +38,6 @@ def nginx(folder, upstream):
         try:
             wait_until(lambda: (folder / "nginx.pid").exists() or process.poll() is not None)
             assert process.poll() is None, (folder / "error.log").read_text()
-            yield f"http://127.0.0.1:{port}", process
+            yield f"http://127.0.0.1:{port}"
         finally:
             process.kill()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from trainshed_client.cli.options import AsJson, connect
-from trainshed_client.errors import Invalid
+from trainshed_client.errors import Invalid, Unauthorized
 
 if TYPE_CHECKING:
     from trainshed_core.schemas.users import User, UserUsage
@@ -47,13 +47,16 @@ def login(url: Annotated[str, typer.Argument(metavar="URL", help="The service's.
     [secret, *_] = parse_qs(url.partition("#")[2]).get("token", [""])
     if not secret and sys.stdin.isatty():
         secret = typer.prompt("Token", hide_input=True, err=True)
-    secret = (secret or sys.stdin.readline()).strip() or os.environ.get(
-        "TRAINSHED_TOKEN", ""
-    ).strip()
+    secret = (secret or sys.stdin.readline()).strip() or os.getenv("TRAINSHED_TOKEN", "").strip()
     if not secret:
         raise Invalid.of({"": "no token was given; an admin gets one from `trainshed user add`"})
     with Client(url, secret) as client:
-        me = client.users.me()
+        try:
+            me = client.users.me()
+        except Unauthorized as error:
+            remedy = "copy it again, or have an admin run `trainshed token create --user NAME`"
+            error.problem["detail"] = f"{client.url} does not accept this token; {remedy}"
+            raise
         save_login(client.url, secret)
         terminal.note(f"Logged in to {client.url} as {me.name} ({me.role}).")
     if overriding := [name for name in ("TRAINSHED_URL", "TRAINSHED_TOKEN") if os.getenv(name)]:

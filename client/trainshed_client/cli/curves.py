@@ -90,6 +90,8 @@ def draw(
     figures = {label: _figures(curve, readers[label]) for label, curve in curves.items()}
     if rows := [[label, *cells] for label, cells in figures.items() if cells]:
         console.print("", terminal.table(["", "FIRST", "LAST", "MIN", "MAX"], rows))
+    if lacking := [label for label, cells in figures.items() if not cells]:
+        terminal.note(f"No values of {', '.join(lacking)}.")
 
 
 def _figures(curve: History, read: Callable[..., History]) -> list[str]:

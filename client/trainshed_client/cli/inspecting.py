@@ -87,8 +87,7 @@ def jobs(
         terminal.note("No job matches." if filtered else "No jobs yet. Try `trainshed run CONFIG`.")
     else:
         views.print_jobs(found, best, sort)
-        if after:
-            terminal.note(f"These are {limit:,} of {page.total:,}; --limit shows more.")
+        _say_if_cut(len(found), page.total)
 
 
 @commands.command()
@@ -109,6 +108,7 @@ def sweeps(
         terminal.print_json(page)
     elif page.sweeps:
         leaderboard.print_sweeps(page.sweeps)
+        _say_if_cut(len(page.sweeps), page.total)
     else:
         terminal.note(
             "No sweep matches." if state or owner else "No sweeps yet. Add `sweep` to a config."
@@ -134,6 +134,8 @@ def trials(
         terminal.print_json({"trials": ranked})
     else:
         terminal.print_table(*leaderboard.columns_of(found, ranked), wrap="")
+        total = sum(count for each, count in found.counts.items() if not state or each in state)
+        _say_if_cut(len(ranked), total)
 
 
 @commands.command()
@@ -142,7 +144,7 @@ def show(
     config: Annotated[bool, typer.Option("--config", help="Print only its config.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a job's state, values, epochs, checkpoints and timeline, or a sweep's leaderboard."""
+    """Show a job's state, results and timeline, or a sweep's leaderboard."""
     from trainshed_client.cli import leaderboard, terminal, views
     from trainshed_core.schemas.sweeps import Sweep
 
@@ -327,3 +329,10 @@ def download(
             running.say_saved(files)
             if inputs:
                 terminal.note(f"Run it again with: trainshed run {shlex.quote(str(files[0]))}")
+
+
+def _say_if_cut(shown: int, total: int) -> None:
+    from trainshed_client.cli.terminal import note
+
+    if shown < total:
+        note(f"These are {shown:,} of {total:,}; --limit shows more.")

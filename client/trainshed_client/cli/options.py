@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trainshed_client.errors import Invalid, NotFound, TrainshedError
+from trainshed_core.errors import did_you_mean
 
 if TYPE_CHECKING:
     from trainshed_client.client import Client
@@ -80,8 +81,11 @@ def find(client: "Client", name: str, *, to_change: bool = False) -> "Job | Swee
     """Of several with one name, your own, and the newest; but none is changed on such a guess."""
     try:
         return client.job(name)
-    except NotFound:
+    except NotFound as error:
         if not (matches := _matches(client, name)):
+            names = [job.name for job in client.jobs(sweep="none").jobs]
+            names += [sweep.name for sweep in client.sweeps.list().sweeps]
+            error.problem["detail"] += did_you_mean(name, names)
             raise
     if len(matches) > 1 and matches[0].name == name:
         matches = _matches(client, name, client.users.me().name) or matches

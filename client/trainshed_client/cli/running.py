@@ -106,6 +106,11 @@ def session(as_json: bool = False, lazy: bool = False) -> Iterator[Session]:
 def say_saved(files: Sequence[Path], stderr: bool = False) -> None:
     console = terminal.console(stderr)
     for file in files[:_SHOWN_FILES]:
-        console.out(plain(f"saved {file} ({size(file.stat().st_size)})"))
+        console.out(plain(f"saved {file} ({size(_bytes_in(file))})"))
     if len(files) > _SHOWN_FILES:
         console.out(f"and {len(files) - _SHOWN_FILES:,} more files")
+
+
+def _bytes_in(path: Path) -> int:
+    files = filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]
+    return sum(file.stat().st_size for file in files)

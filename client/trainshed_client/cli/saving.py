@@ -1,5 +1,6 @@
 """A job's results as local files."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -79,14 +80,20 @@ def saved_job(folder: Path) -> str | None:
 
 
 def _saved_files(client: Client, folder: Path) -> set[Path]:
-    """Of the artifacts' folder only those that the service names: the user may have added some."""
+    """Of its subfolders only the files that the service names: the user may have added some."""
     if (job_id := saved_job(folder)) is None:
         return set()
     files = {folder / name for name in (HISTORY, EPOCHS, SWEEP)}
     with suppress(NotFound):
-        named = {local_path(folder / ARTIFACTS, item.name) for item in client.artifacts(job_id)}
-        files |= named.intersection((folder / ARTIFACTS).rglob("*"))
+        files |= _present(folder / ARTIFACTS, (item.name for item in client.artifacts(job_id)))
+        for kept in client.checkpoints(job_id) if (folder / CHECKPOINT).is_dir() else []:
+            saved = client.checkpoint_files(job_id, kept.iteration).files
+            files |= _present(folder / CHECKPOINT, (file.name for file in saved))
     return set(filter(Path.is_file, files))
+
+
+def _present(folder: Path, names: Iterable[str]) -> set[Path]:
+    return {local_path(folder, name) for name in names}.intersection(folder.rglob("*"))
 
 
 def save_artifact(

@@ -1,9 +1,11 @@
 """The commands that make jobs."""
 
+from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from trainshed_client.cli.options import (
     AsJson,
@@ -42,6 +44,19 @@ Metrics = Annotated[
 ]
 
 
+class _TakesScript(TyperCommand):
+    """An unknown option beside a script was most likely meant for the script."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        own = [word.partition("=")[0] for word in takewhile(lambda word: word != "--", args)]
+        known = {name for parameter in self.get_params(ctx) for name in parameter.opts}
+        unknown = [word for word in own if word.startswith("--") and word not in known]
+        if unknown and any(word.endswith(".py") for word in own):
+            remedy = f"the script's own options go after `--`, as in: train.py -- {unknown[0]}"
+            raise Invalid.of({unknown[0]: f"no such option; {remedy}"})
+        return super().parse_args(ctx, args)
+
+
 @commands.command()
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put them.")] = Path(),
@@ -57,7 +72,7 @@ def init(
     print(plain(f"  trainshed run {shlex.quote(str(files[0]))}"))
 
 
-@commands.command()
+@commands.command(cls=_TakesScript)
 def run(
     file: Program,
     arguments: ScriptArguments = None,
@@ -102,7 +117,7 @@ def run(
         session.finish(job, saving.save(session.client, job, output) if output else [])
 
 
-@commands.command()
+@commands.command(cls=_TakesScript)
 def submit(
     file: Program,
     arguments: ScriptArguments = None,
@@ -219,9 +234,8 @@ def _draft(
     from trainshed_client.draft import Draft, parse_overrides
     from trainshed_client.scripts import script_config
 
-    overrides = ({} if devices is None else {"devices.count": devices}) | parse_overrides(
-        sets or []
-    )
+    count = {} if devices is None else {"devices.count": devices}
+    overrides = count | parse_overrides(sets or [])
     if file.suffix == ".py":
         return Draft.of(script_config(file, code, arguments or [], metrics or []), overrides)
     for name, given in {"ARGS": arguments, "--code": code, "--metric": metrics}.items():

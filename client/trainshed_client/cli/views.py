@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import compress
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -67,7 +68,8 @@ def _position(job: Job) -> str:
     if job.at.operation in (Operation.EVALUATION, Operation.INFERENCE):
         return _percent(job)
     total = f"/{job.total_iterations:,}" if job.total_iterations else ""
-    return f"epoch {job.at.epoch}  {job.at.iteration + 1:,}{total} iterations"
+    epoch = f"epoch {job.at.epoch}  " if job.config.get("data") or job.at.epoch else ""
+    return f"{epoch}{job.at.iteration + 1:,}{total} iterations"
 
 
 def results(job: Job) -> list[tuple[str, str]]:
@@ -103,7 +105,6 @@ def print_jobs(jobs: Sequence[Job], best: Mapping[str, str], sort: str | None = 
     losses = {job.id: job.latest.get(Operation.TRAINING, {}).get("loss") for job in jobs}
     # The training loss stands in for the scores of jobs that have none.
     with_loss = any(job.result is None and losses[job.id] is not None for job in jobs)
-
     with_owner = any(job.owner != SERVICE_USER for job in jobs)
 
     def score(job: Job, metric: str) -> Text:
@@ -123,17 +124,8 @@ def print_jobs(jobs: Sequence[Job], best: Mapping[str, str], sort: str | None = 
         return [*cells, ran, eta, age(job.created_at)]
 
     scores = [*metrics, "TRAIN LOSS"] if with_loss else metrics
-    headers = [
-        "ID",
-        "NAME",
-        *(["OWNER"] if with_owner else []),
-        "STATE",
-        "DONE",
-        *scores,
-        "RAN",
-        "ETA",
-        "AGE",
-    ]
+    owner = ["OWNER"] if with_owner else []
+    headers = ["ID", "NAME", *owner, "STATE", "DONE", *scores, "RAN", "ETA", "AGE"]
     print_table(headers, [*map(row, jobs)], "NAME")
 
 
@@ -197,12 +189,7 @@ def job_records(
         if "loss" in epoch.training
     ]
     checkpoint_rows = [
-        [
-            f"{kept.iteration}{' (best)' * kept.best}",
-            kept.epoch,
-            size(kept.size),
-            values(kept.metrics),
-        ]
+        [_checkpoint_title(job, kept), kept.epoch, size(kept.size), values(kept.metrics)]
         for kept in checkpoints
     ]
     timeline_rows = [
@@ -227,6 +214,13 @@ def job_records(
             yield Group("", table(headers, rows[-SHOWN_ROWS:], headers[-1]))
         if len(rows) > SHOWN_ROWS:
             yield text(f"the last {SHOWN_ROWS} of {len(rows):,}", "dim")
+
+
+def _checkpoint_title(job: Job, kept: Checkpoint) -> str:
+    """The best checkpoint is the job's model only where its config says so."""
+    is_model = job.result is not None and job.result.iteration == kept.iteration
+    marks = ", ".join(compress(("best", "model"), (kept.best, is_model)))
+    return f"{kept.iteration} ({marks})" if marks else str(kept.iteration)
 
 
 def _with_user(entry: TimelineEntry) -> str:

@@ -55,7 +55,8 @@ def test_a_name_means_ones_own_job_first(api, trainshed, log_in, client, name):
 
 
 def test_a_login_link_logs_in_and_a_wrong_token_is_not_kept(api, log_in, home):
-    assert log_in("wrong").code == 3
+    code, _, err = log_in("wrong")
+    assert (code, "copy it again" in err) == (3, True)
     assert log_in("").code == 2
     assert not (home / "login").exists()
     assert log_in("", f"{api.url}/#token={api.read_token}").code == 0

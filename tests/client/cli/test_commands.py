@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.api import CONFIG, until
+from tests.support.api import CONFIG, SCRIPT, until
 from tests.support.events import Logged
 from trainshed_client import Client, Unreachable
 from trainshed_client.cli import terminal
@@ -87,6 +87,16 @@ def test_an_output_folder_holds_one_jobs_results(api, played, trainshed, trained
     assert [file.name for file in Path("out/artifacts").iterdir()] == ["mine.txt"]
 
 
+def test_a_saved_checkpoint_is_not_mixed_with_the_next_jobs_results(api, trainshed, trained):
+    script = api.start(api.submit(**SCRIPT))
+    script.checkpoint(1)
+    trainshed("download", script.id, "-o", "out")
+    assert Path("out/checkpoint/state.safetensors").exists()
+    Path("out/checkpoint/mine.txt").write_text("the user's")
+    trainshed("download", trained.id, "-o", "out")
+    assert [file.name for file in Path("out/checkpoint").iterdir()] == ["mine.txt"]
+
+
 def test_a_job_with_no_model_leaves_the_model_of_another_alone(api, trainshed, trained):
     trainshed("download", trained.id, "-o", "out")
     job = api.start()
@@ -146,6 +156,13 @@ def test_a_bad_config_starts_no_service(trainshed, home):
     assert err.splitlines()[1].startswith("  model.type (line 1): ")
     assert err.splitlines()[2].startswith("  batch_size: ")
     assert list(home.iterdir()) == []
+
+
+def test_an_option_that_was_meant_for_the_script_is_told_its_place(api, trainshed):
+    Path("train.py").touch()
+    code, _, err = trainshed("run", "train.py", "--devices=1", "--lr", 0.1)
+    assert (code, "train.py -- --lr" in err) == (2, True)
+    assert trainshed("submit", "train.py", "--dry-run", "--", "--lr", 0.1).code == 0
 
 
 def test_predict_sends_the_file_and_saves_the_predictions(client, trained, played):
@@ -221,6 +238,7 @@ def test_a_job_is_steered_by_its_name_or_the_start_of_its_id(api, client, trains
     changes = ["--label", "c=x=y", "--remove-label", "a", "--learning-rate-scale", "0.5"]
     changed = json.loads(trainshed("update", "steered", *changes, "--json").out)
     assert (changed["labels"], changed["learning_rate_scale"]) == ({"b": "2", "c": "x=y"}, 0.5)
+    assert 'did you mean "steered"' in trainshed("pause", "steerd").err
     assert "paused" in trainshed("pause", job[:9]).out
     assert "queued" in trainshed("resume", job).out
     twin = api.submit(name="steered")
@@ -257,7 +275,9 @@ def test_jobs_and_show_give_each_models_scores_and_mark_the_best(api, trainshed)
     assert "accuracy" in header
     assert first.split()[1:5] == ["winner", "succeeded", "0.875", "*"]
     assert ("0.625" in second, "*" in second) == (True, False)
-    assert "accuracy 0.875  (the model of iteration 4)" in trainshed("show", "winner").out
+    shown = trainshed("show", "winner").out
+    assert "accuracy 0.875  (the model of iteration 4)" in shown
+    assert "4 (best, model)" in shown
 
 
 def test_a_long_list_has_the_same_lines_as_a_short_one(api, trainshed, monkeypatch):
