@@ -15,7 +15,9 @@ def frame(message: object) -> bytes:
 
 def read_frame(stream: IO[bytes]) -> bytes | None:
     """The next body, or None when the other side has gone."""
-    return stream.read(int.from_bytes(stream.read(_LENGTH_BYTES))) or None
+    size = int.from_bytes(stream.read(_LENGTH_BYTES))
+    body = stream.read(size)
+    return body if 0 < size == len(body) else None
 
 
 async def next_frame(stream: StreamReader) -> bytes | None:
