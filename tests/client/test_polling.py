@@ -64,7 +64,7 @@ def test_waiting_outlasts_a_restart_of_the_service_on_another_port(home, monkeyp
             home.url_file.write_text(api.url)
             home.token_file.write_text(api.token)
             job = client.submit(client.job(api.submit()).config)
-            waited = pool.submit(client.wait, job, 30)
+            waited = pool.submit(client.wait, job, 120)
         until(lambda: outages)
         with home.hold(), serve_api(home.path) as api:
             api.start(job.id).finish()

@@ -3,17 +3,23 @@ import re
 import signal
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import Tab
 from tests.support.runs import listener, stateful_config
 
 
-def test_log_in_submit_watch_the_curve_grow_and_cancel(context, service):
+@pytest.fixture
+def tab(context, service):
+    with context.new_page() as page:
+        yield Tab(page, service.url)
+
+
+def test_log_in_submit_watch_the_curve_grow_and_cancel(tab, service):
     x = np.random.default_rng(0).normal(size=(4096, 4)).astype("float32")
     data = io.BytesIO()
     np.savez(data, x=x, y=(x[:, 0] > 0).astype("int64"))
-    tab = Tab(context.new_page(), service.url)
     tab.open("/", token=service.token)
     tab.link("Submit").click()
     tab.button("Arrays").click()
@@ -37,10 +43,9 @@ def test_log_in_submit_watch_the_curve_grow_and_cancel(context, service):
         service.http.post(f"/v1/jobs/{job_id}/cancel")
 
 
-def test_a_rank_whose_listener_sleeps_is_named_and_the_model_predicts(context, service):
+def test_a_rank_whose_listener_sleeps_is_named_and_the_model_predicts(tab, service):
     sleeper = listener("Sleep", rank=1, seconds=0.5)
     job = service.run(stateful_config(service, sleeper, epochs=None, iterations=4))
-    tab = Tab(context.new_page(), service.url)
     tab.open(f"/jobs/{job['id']}/speed", token=service.token)
     expect(tab.page.get_by_text("Rank 1 is slow")).to_be_visible()
 
@@ -53,10 +58,7 @@ def test_a_rank_whose_listener_sleeps_is_named_and_the_model_predicts(context, s
     assert tab.errors == []
 
 
-def test_a_frozen_service_raises_the_banner_even_over_a_view_that_asks_for_nothing(
-    context, service
-):
-    tab = Tab(context.new_page(), service.url)
+def test_a_frozen_service_raises_the_banner_even_over_a_view_that_asks_for_nothing(tab, service):
     tab.open("/submit", token=service.token)
     expect(tab.page.get_by_text("Next: upload")).to_be_visible()
     banner = tab.page.get_by_text("The service does not answer")

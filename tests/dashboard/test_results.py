@@ -25,7 +25,7 @@ def stopped_early(api, name, accuracies, updates=10, **changes):
         is_best = accuracy == max(accuracies[: epoch + 1])
         job.checkpoint(end, best=is_best, metrics=metrics, epoch=epoch)
         job.progress(end, total=9 * updates, epoch=epoch)
-    job.finish()
+    job.finish("stopped early")
     return job
 
 
@@ -43,6 +43,7 @@ def test_the_list_shows_results_marks_the_best_and_sorts_on_the_server(tab, riva
     tab.open("/?search=rival")
     accuracies = tab.column("Jobs", "accuracy")
     expect(accuracies).to_have_text(["0.8000", "0.7000", "best: 0.9000"])
+    expect(tab.column("Jobs", "Job")).to_contain_text(["stopped early"] * 3)
     tab.button("accuracy").click()
     expect(accuracies).to_have_text(["best: 0.9000", "0.8000", "0.7000"])
     assert "sort=-result.accuracy" in tab.page.url
@@ -99,7 +100,7 @@ def test_compare_counts_in_epochs_samples_and_seconds(tab, api, rivals):
     for label, expected in [("Time", [0.029, 0.009, 0.001]), ("Samples", [240, 160])]:
         tab.page.get_by_label("X axis").select_option(label)
         tab.until(lambda expected=expected: ends() == pytest.approx(expected))
-    expect(tab.page.get_by_text("samples are not known: my-script")).to_be_visible()
+    expect(tab.page.get_by_text("with no samples: my-script")).to_be_visible()
     tab.page.get_by_label("X axis").select_option("Epochs done")
     tab.until(lambda: ends() == [3, 2])
     tab.page.get_by_label("To epoch").fill("1")
@@ -108,6 +109,16 @@ def test_compare_counts_in_epochs_samples_and_seconds(tab, api, rivals):
     tab.page.reload()
     tab.chart("loss").scroll_into_view_if_needed()
     tab.until(lambda: ends() == [1, 1])
+
+
+def test_an_axis_that_no_compared_job_has_draws_nothing_and_can_be_left(tab, api):
+    script = api.start(api.submit(**SCRIPT))
+    script.log_losses([1.0, 2.0])
+    tab.open(f"/compare?job={script.id}&x=samples")
+    expect(tab.page.get_by_text("Choose another x axis")).to_be_visible()
+    expect(tab.chart("loss")).to_have_count(0)
+    tab.page.get_by_label("X axis").select_option("Iterations")
+    assert tab.until(lambda: tab.lines("loss"))[0]["y"] == [1, 2]
 
 
 def test_a_compared_job_that_is_deleted_elsewhere_leaves_the_others(tab, api, rivals):
@@ -132,6 +143,8 @@ def test_the_header_and_epochs_show_the_model_and_count_alike(tab, rivals):
     expect(tab.column("Epochs", "validation accuracy")).to_have_text(
         ["0.2000", "best: 0.9000", "0.5000"]
     )
+    tab.link("Files").click()
+    expect(tab.column("Checkpoints", "Iteration")).to_have_text(["29", "19bestmodel", "9"])
 
 
 def test_epochs_hides_no_column(tab, api):

@@ -1,4 +1,5 @@
 // What the x axis can count. An `axis` is the service's table from a job's iterations to that.
+// `lack` says why a job may have none.
 
 import * as format from "../core/format.js";
 
@@ -12,15 +13,22 @@ export const UNITS = {
   epochs: {
     label: "Epochs done",
     noun: "epoch",
+    lack: "A job needs data to have epochs, and a script has only those that it logs.",
     describe: (x) => `After ${format.value(x)} epochs`,
   },
   samples: {
     label: "Samples",
     noun: "sample",
+    lack: "Only the built-in loop counts them, in a job with data.",
     isWhole: true,
     describe: (x) => `After ${format.plural(Math.round(x), "sample")}`,
   },
-  seconds: { label: "Time", noun: "second", describe: (x) => `After ${format.duration(x)}` },
+  seconds: {
+    label: "Time",
+    noun: "second",
+    lack: "Time is counted from a job's first training value to its later ones.",
+    describe: (x) => `After ${format.duration(x)}`,
+  },
 };
 
 const TICK_PIXELS = 110;

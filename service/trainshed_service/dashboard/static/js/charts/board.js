@@ -72,7 +72,8 @@ export function createBoard(
       // A small chart has no room for every checkpoint.
       update(curves, large ? content.marks : fewerMarks);
     });
-    toolbar.hidden = !all.length;
+    // Where an axis leaves no charts, the user must be able to choose another.
+    toolbar.hidden = !all.length && settings.x === "iterations";
     offerRanks(content.hasRanks);
     const rest = matching.length - shown.length;
     render(

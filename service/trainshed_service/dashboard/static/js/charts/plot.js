@@ -91,7 +91,6 @@ export function createPlot(onZoom, signal) {
       if (Object.keys(change).some((key) => key.startsWith("xaxis.range")))
         onZoom(...canvas.layout.xaxis.range);
     });
-    canvas.on("plotly_doubleclick", () => onZoom(null, null));
   }
 
   function endDrag() {
@@ -100,6 +99,9 @@ export function createPlot(onZoom, signal) {
     setTimeout(() => drawn !== scene && paint());
   }
 
+  // plotly times its own double click, and misses one while the page is busy drawing.
+  const onPress = ({ detail }) => detail === 2 && onZoom(null, null);
+  canvas.addEventListener("mousedown", onPress, { capture: true });
   canvas.addEventListener("pointerdown", () => (dragging = true));
   addEventListener("pointercancel", endDrag, { signal });
   addEventListener("pointerup", endDrag, { signal });

@@ -43,7 +43,7 @@ export const MARKS = {
 };
 
 /** An exponential moving average that starts at the first value, and keeps a constant exact. */
-export function smooth(values, keep) {
+function smooth(values, keep) {
   let mean = 0;
   let weight = 0;
   return values.map((value) => {

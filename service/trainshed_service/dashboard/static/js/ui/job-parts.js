@@ -81,12 +81,15 @@ export const nameCell = (link, { name, id }, chips, note) => [
   h("div.sub", name && h("span.mono", id), note),
 ];
 
-/** Why a job, sweep or trial waits or has failed. Nothing in other states. */
-export function reasonNote({ state, reason, error }) {
+/** Why a job, sweep or trial waits or has failed, or why a job has ended early. Else nothing. */
+export function reasonNote({ state, reason, error, at, total_iterations: total }) {
   const text = error?.message ?? reason;
-  const kind = { queued: "span", failed: "span.bad" }[state];
+  const isEarly = at?.operation.startsWith("training") && at.iteration + 1 < total;
+  const kind = { queued: "span", failed: "span.bad", succeeded: isEarly && "span" }[state];
   return kind && h(kind, { title: text }, text);
 }
+
+export const section = (title, ...body) => h("section.stack.tight", h("h2", title), body);
 
 /** The top of a job's or a sweep's page. */
 export const heading = (subject, chips, facts, actions) =>

@@ -11,7 +11,8 @@ import { empty, showError } from "../ui/notices.js";
 
 const NO_MARKS = [];
 
-const whenEmpty = () => empty("No values yet", h("p", "Curves appear once these jobs train."));
+const noValues = () => empty("No values yet", h("p", "Curves appear once these jobs train."));
+const noAxis = () => empty("Nothing to draw", h("p", "Choose another x axis."));
 
 function plan(entries, leading) {
   const curves = entries.flatMap(({ series, ...look }) =>
@@ -62,15 +63,10 @@ export function createOverlay(signal, onMissing) {
     const lacking = all.filter(({ series, axis }) => series.length && axis?.value.length === 0);
     const drawn = all.filter((entry) => !lacking.includes(entry));
     const names = lacking.map(({ label }) => label).join(", ");
-    render(
-      notice,
-      names && h("p.muted", `Left out, since their ${UNITS[unit].noun}s are not known: ${names}.`),
-    );
-    // The charts stay, empty, so that another axis can be chosen.
-    const charts = plan(all, leading).map((chart) => ({
-      ...chart,
-      curves: chart.curves.filter(({ job }) => drawn.some((entry) => entry.job === job)),
-    }));
+    const { noun, lack } = UNITS[unit];
+    render(notice, names && h("p.muted", `Left out, with no ${noun}s: ${names}. ${lack}`));
+    const charts = plan(drawn, leading);
+    const whenEmpty = names ? noAxis : noValues;
     board.show({ plan: () => charts, marks: NO_MARKS, hasRanks: false, whenEmpty });
   }
 

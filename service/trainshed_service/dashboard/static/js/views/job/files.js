@@ -4,7 +4,7 @@ import { download, get, jobPath, revalidating, url } from "../../core/api.js";
 import { h, render } from "../../core/dom.js";
 import * as format from "../../core/format.js";
 import { dialog } from "../../ui/dialog.js";
-import { valueCell, valueIn, when } from "../../ui/job-parts.js";
+import { section, valueCell, valueIn, when } from "../../ui/job-parts.js";
 import { actionButton } from "../../ui/notices.js";
 import { table } from "../../ui/table.js";
 
@@ -20,7 +20,6 @@ const SCRIPT_HELP = {
 };
 
 const downloadButton = (label, path) => actionButton(label, () => download(path));
-const section = (title, ...body) => h("section.stack.tight", h("h2", title), body);
 const cutNote = (all, command) =>
   all.length > MAX_ROWS &&
   h(
@@ -38,7 +37,8 @@ async function showSaved(id, iteration) {
   await dialog({ title, body: fileTable(title, path, files) });
 }
 
-function checkpointTable({ id, config }, checkpoints) {
+function checkpointTable({ id, config, result }, checkpoints) {
+  const mark = (text) => h("span.badge", { "data-state": "succeeded" }, text);
   const metrics = [
     ...new Set(checkpoints.flatMap((checkpoint) => Object.keys(checkpoint.metrics))),
   ];
@@ -61,7 +61,8 @@ function checkpointTable({ id, config }, checkpoints) {
         h(
           "div.row.tight",
           format.count(iteration),
-          best && h("span.badge", { "data-state": "succeeded" }, "best"),
+          best && mark("best"),
+          iteration === result?.iteration && mark("model"),
         ),
     },
     { title: "Epoch", kind: ".number.wide", cell: ({ epoch }) => format.count(epoch) },

@@ -59,13 +59,14 @@ function scores(job) {
   const score = (name) => stat(seriesTitle(operation, name), valueCell(metrics[name]));
   return [
     resultMetrics([job]).slice(0, MAX_METRICS).map(score),
-    stat(keepsBest(job) ? "best iteration" : "at iteration", format.count(iteration)),
+    stat(keepsBest(job) ? "best iteration" : "validated at", format.count(iteration)),
   ];
 }
 
 function stats(job) {
   const { at, config } = job;
   const trains = at && config.operation === "training";
+  const epochs = config.iterations ? null : config.epochs; // With both, either may end the job.
   const [loss, speed] = ["loss", "samples_per_second"].map((name) =>
     valueIn(job.latest.training, name),
   );
@@ -75,7 +76,7 @@ function stats(job) {
     scores(job),
     loss !== null && stat("training loss", valueCell(loss)),
     trains && stat("iteration", outOf(at.iteration, job.total_iterations)),
-    trains && (config.data || at.epoch > 0) && stat("epoch", outOf(at.epoch, config.epochs)),
+    trains && (config.data || at.epoch > 0) && stat("epoch", outOf(at.epoch, epochs)),
     isActive(job) && speed !== null && config.data && stat("samples / s", format.value(speed)),
     stat("time", format.runTime(job)),
     stat("devices", format.count(job.devices || config.devices.count)),

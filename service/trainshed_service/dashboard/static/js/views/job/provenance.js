@@ -3,6 +3,7 @@
 import { download, jobPath, revalidating } from "../../core/api.js";
 import { h, render } from "../../core/dom.js";
 import * as format from "../../core/format.js";
+import { section } from "../../ui/job-parts.js";
 import { actionButton } from "../../ui/notices.js";
 import { table } from "../../ui/table.js";
 
@@ -11,8 +12,6 @@ const PACKAGE_COLUMNS = [
   { title: "Package", kind: ".main.mono", cell: ([name]) => name },
   { title: "Version", kind: ".mono", cell: ([, version]) => version },
 ];
-
-const section = (title, ...body) => h("section.stack.tight", h("h2", title), body);
 
 function commit(git) {
   if (!git) return h("p.muted", "None. It was not submitted from a git repository.");
@@ -26,7 +25,7 @@ function inputTable(id, inputs) {
       actionButton("Download", () => download(jobPath(id, `/inputs/${sha256}`))),
     );
   const columns = [
-    { title: "Key", kind: ".mono", cell: ({ field }) => field },
+    { title: "Key", kind: ".mono.wide", cell: ({ field }) => field },
     { title: "Name", kind: ".main.mono", cell: ({ name }) => name },
     { title: "Size", kind: ".number.wide", cell: ({ size }) => format.bytes(size) },
     {

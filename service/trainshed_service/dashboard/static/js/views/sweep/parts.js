@@ -15,7 +15,7 @@ export const trialLink = (trial) =>
     ? h("a.name", { href: jobAddress(trial.job) }, trialName(trial))
     : h("span.muted", trialName(trial));
 
-export const endedCount = ({ counts }) =>
+const endedCount = ({ counts }) =>
   sum(Object.entries(counts).map(([state, count]) => (hasEnded({ state }) ? count : 0)));
 
 export function trialsProgress(sweep) {

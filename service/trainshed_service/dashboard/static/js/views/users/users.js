@@ -108,7 +108,7 @@ export function usersView(root, signal) {
   const actions = (user) =>
     user.role &&
     h(
-      "div.row.tight.nowrap",
+      "div.row.tight.buttons",
       button("Edit", () => edit(user)),
       h("a.button", { href: `/users/${encodeURIComponent(user.name)}/tokens` }, "Tokens"),
       button("Remove", () => remove(user), ".danger"),
