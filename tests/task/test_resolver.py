@@ -325,3 +325,37 @@ def test_classes_that_the_data_never_counted_still_get_probabilities():
     for before in (trained.fitted, RELEASED | {"labelled": True}):
         tasks = TaskResolver(config, nn.Identity(), UNKNOWN, before=before)
         assert tasks.resolve(X, Batch((X,), {}, None, 30)).kind == "multiclass"
+
+
+def scaled(width):
+    return DataInfo((4,), width, None, ((100.0,) * width, (5.0,) * width))
+
+
+@pytest.mark.parametrize(
+    ("width", "info", "loss", "target", "evaluators"),
+    [
+        (1, scaled(1), "mse", randn(30, 1), ["mae", "r2"]),
+        (3, scaled(3), "mse", randn(30, 3), ["mae", "r2"]),
+        (3, THREE, "cross_entropy", LABELS, ["accuracy", "f1"]),
+        (1, TWO, "bce_with_logits", YES, ["accuracy", "auroc"]),
+        (3, UNKNOWN, "bce_with_logits", randint(2, 30, 3), ["f1", "auroc"]),
+    ],
+)
+def test_a_squeezed_batch_of_one_row_scores_as_any_other(width, info, loss, target, evaluators):
+    keys = {"loss": {"type": loss}, "evaluators": [{"type": each} for each in evaluators]}
+    plain, squeezing = (
+        Ending(nn.Linear(4, width), last) for last in (nn.Identity(), torch.squeeze)
+    )
+    batches = [pair(X[rows], target[rows]) for rows in (slice(1), slice(1, 29), slice(29, 30))]
+    expected = Parts(plain, info, **keys).score(pair(X, target))
+    assert Parts(squeezing, info, **keys).score(*batches) == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_squeezed_prediction_for_one_row_is_not_taken_for_the_loss():
+    model, y = Ending(nn.Linear(4, 1), torch.squeeze), randn(30)
+    with pytest.raises(JobError, match=r"prediction for one row.*type: model"):
+        Parts(model).score(pair(X[:1], y[:1]))
+    trained = Parts(model)
+    trained.score(pair(X, y))
+    found = Parts(model, before=trained.fitted).score(pair(X[:1], y[:1]))
+    assert found == pytest.approx({"loss": (model(X[:1]) - y[0]).square().item()})

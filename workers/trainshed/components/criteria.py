@@ -59,7 +59,7 @@ class CrossEntropy(Criterion):
 
     def terms(self, output: Any, batch: Batch, task: Task) -> dict[str, Term]:
         field = self.field
-        values = targets.widened(predictions_of(output))
+        values = targets.widened(predictions_of(output, batch))
         rows, labels = targets.class_rows(
             values, task.labels(batch, field), task.axis(field), field
         )
@@ -117,7 +117,7 @@ class Elementwise(Criterion):
     """The mean of a function of each output and its own target."""
 
     def terms(self, output: Any, batch: Batch, task: Task) -> dict[str, Term]:
-        predictions = targets.widened(predictions_of(output))
+        predictions = targets.widened(predictions_of(output, batch))
         total, count = self._sum(predictions, task.labels(batch, self.field), task)
         rows = batch.rows
         return {"loss": Term(total if count in (0, rows) else total * (rows / count), rows)}

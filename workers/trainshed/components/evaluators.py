@@ -78,7 +78,7 @@ class _TaskEvaluator:
     def update(self, output: Any, batch: Batch) -> None:
         task = self._tasks.resolve(output, batch)
         if self._scaling is not None:
-            output = _in_own_units(predictions_of(output), self._scaling)
+            output = _in_own_units(predictions_of(output, batch), self._scaling)
             batch = replace(batch, target=_in_own_units(batch.target, self._scaling))
         self._metric.update(output, batch, task)
 
@@ -99,7 +99,7 @@ class _BuiltInMetric:
         self._tallies = []
 
     def update(self, output: Any, batch: Batch, task: Task) -> None:
-        self._tallies.append(self._scorer.tally(predictions_of(output), batch, task))
+        self._tallies.append(self._scorer.tally(predictions_of(output, batch), batch, task))
         if not self._scorer.keeps_rows:
             self._tallies = [self._joined(self._tallies)]
 

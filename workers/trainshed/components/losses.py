@@ -86,8 +86,9 @@ class _Single:
     def _default(self, task: Task) -> Criterion:
         if task.loss is None:
             raise JobError(
-                "loss: the model returns its predictions and then a number, which may be its loss "
-                "or only a part of one. Set `loss: {type: model}` if it is, or name another loss"
+                "loss: the model returns a number that may be its loss, or else a part of one or "
+                "the prediction for one row. Set `loss: {type: model}` if it is its loss, or name "
+                "another loss"
             )
         return _criterion(_DEFAULTS[task.loss], "loss", self._device)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from trainshed.components import targets
-from trainshed.components.outputs import describe, find_predictions, predictions_of
+from trainshed.components.outputs import describe, find_predictions, predictions_of, with_row_axis
 from trainshed.components.readings import SKIPPED, class_rows, of_positive_class
 from trainshed.data.base import Batch
 from trainshed.task import OF_CLASSES, Task
@@ -90,7 +90,7 @@ class PythonMetric:
 
     def _arguments(self, output: Any, batch: Batch, task: Task) -> tuple[Any, Any]:
         if self.scores is not None:
-            return self._of_classes(targets.widened(predictions_of(output)), batch, task)
+            return self._of_classes(targets.widened(predictions_of(output, batch)), batch, task)
         predictions, target = find_predictions(output), batch.target
         if isinstance(target, Tensor):
             target = task.output_targets(task.labels(batch, self._field))
@@ -98,6 +98,7 @@ class PythonMetric:
             return output, target
         predictions = targets.widened(predictions)
         if self._family == "regression" and isinstance(target, Tensor):
+            predictions = with_row_axis(predictions, batch)
             target = targets.shaped_like(predictions, target, self._field)
             if predictions.shape[1:] == (1,):
                 return predictions[:, 0], target[:, 0]

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from trainshed.data.base import Batch
 from trainshed_core.errors import JobError
 
 
@@ -33,15 +34,23 @@ def find_predictions(output: Any) -> Tensor | None:
     return arrays[0] if len(arrays) == 1 else None
 
 
-def predictions_of(output: Any) -> Tensor:
-    """As `find_predictions`, where there must be some."""
+def predictions_of(output: Any, batch: Batch) -> Tensor:
+    """As `find_predictions`, where there must be some, and with an axis for the rows."""
     predictions = find_predictions(output)
     if predictions is None:
         raise JobError(
             f"model: it returned {describe(output)}, with no predictions that can be told apart; "
             "return a tensor, or a mapping that has `logits`"
         )
-    return predictions
+    return with_row_axis(predictions, batch)
+
+
+def with_row_axis(predictions: Tensor, batch: Batch) -> Tensor:
+    """Put back the axis that a model's `squeeze()` takes from a batch of one row."""
+    if batch.rows != 1 or predictions.shape[:1] == (1,):
+        return predictions
+    is_flattened = isinstance(batch.target, Tensor) and batch.target.shape[:1] != (1,)
+    return predictions if is_flattened else predictions[None]
 
 
 def find_losses(output: Any) -> dict[str, Tensor]:

@@ -112,7 +112,7 @@ class PythonLoss(Returned):
     def terms(self, output: Any, batch: Batch, task: Task) -> dict[str, Term]:
         target = self._target(batch, task)
         if self._is_torchs:
-            output = predictions_of(output)
+            output = predictions_of(output, batch)
             if isinstance(self.function, _BROADCASTING + _OF_YES_OR_NO):
                 output = targets.widened(output)
                 target = targets.shaped_like(output, target, self.field)

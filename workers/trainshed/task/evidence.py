@@ -12,7 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from trainshed.components import targets
-from trainshed.components.outputs import find_losses, find_predictions, has_trailing_loss
+from trainshed.components.outputs import (
+    find_losses,
+    find_predictions,
+    has_trailing_loss,
+    with_row_axis,
+)
 from trainshed.data.base import Batch
 from trainshed.data.request import CLASS_LOSSES, NUMBER_LOSSES
 from trainshed.task import OF_CLASSES, Task, tokens
@@ -74,7 +79,19 @@ class Evidence:
     @cached_property
     def _predictions(self) -> Tensor | None:
         predictions = find_predictions(self.output)
-        return None if predictions is None or predictions.ndim == 0 else predictions
+        if predictions is None or (predictions.ndim == 0 and not self._may_be_squeezed):
+            return None
+        return with_row_axis(predictions, self.batch)
+
+    @cached_property
+    def _may_be_squeezed(self) -> bool:
+        """Whether the output is one number that may be the prediction for a batch of one row."""
+        is_number = isinstance(self.output, Tensor) and self.output.ndim == 0
+        target = self.batch.target
+        has_one_target = isinstance(target, Tensor) and self.batch.rows == target.numel() == 1
+        earlier = self.stored.loss if self.stored else "model" if self.predates_tasks else None
+        is_loss = (self.loss or earlier) in ("model", "step")
+        return is_number and has_one_target and not self.batch.kwargs and not is_loss
 
     @cached_property
     def _target(self) -> Tensor | None:
@@ -106,6 +123,8 @@ class Evidence:
         returned = find_losses(self.output)
         if self.batch.target is None or self._predictions is None:
             return bool(returned)
+        if self._may_be_squeezed:
+            return False if self.stored else None
         if not has_trailing_loss(self.output):
             return "loss" in returned
         # `(logits, number)`: the number may as well be a penalty that knows nothing of the labels.

@@ -56,7 +56,7 @@ def _in_row_order(batches: Pass, at: At, collectives: Collectives) -> Iterator[t
 
 
 def _predictions(batch: Batch, output: Any) -> torch.Tensor:
-    predictions = predictions_of(output)
+    predictions = predictions_of(output, batch)
     if predictions.shape[:1] != (batch.rows,):
         raise JobError(
             f"model: its output for {batch.rows} rows has shape {list(predictions.shape)}; "
