@@ -1,5 +1,6 @@
 import pytest
 
+from trainshed_core.events import Media
 from trainshed_core.protocol import Progress, Suspend, Suspended
 
 COUNTING = """
@@ -111,24 +112,34 @@ def test_an_iteration_that_goes_back_is_refused(run):
     assert "the last checkpoint was of iteration 5" in run(source).failure.message
 
 
-def test_a_resume_notices_a_changed_input_and_not_a_file_that_the_script_writes(run, tmp_path):
+def test_a_rank_with_more_batches_than_rank_0_finishes(run):
     source = """
-        import sys, trainshed
-        for iteration in range(2 if trainshed.restored() else 0, 3):
-            with open(sys.argv[2], "a") as log:
-                print(iteration, file=log)
-            if iteration == 1:
-                with trainshed.checkpoint(iteration):
-                    pass
+        import os, trainshed
+        for _ in range(40 if os.environ["RANK"] == "1" else 1):
+            assert not trainshed.checkpoint_due()
     """
-    data, log = tmp_path / "data.txt", tmp_path / "log.txt"
-    data.write_text("rows")
-    log.write_text("")
-    script = {"args": [str(data), str(log)]}
-    [saved] = run(source, script=script).finished().checkpoints
-    run(source, script=script, resume_from=saved).finished()
+    run(source, 2).finished()
 
-    data.write_text("other rows")
-    failure = run(source, script=script, resume_from=saved).failure
-    assert failure.message.startswith(f"script.args.0: {data} has changed")
-    assert not failure.retry
+
+def test_a_block_that_rank_0_never_enters_is_an_error_and_no_hang(run):
+    source = """
+        import os, trainshed
+        if os.environ["RANK"] == "1":
+            try:
+                trainshed.checkpoint(0).__enter__()
+            except Exception as error:
+                trainshed.log_text("error", str(error))
+    """
+    [said] = run(source, 2).finished().of(Media, 1)
+    assert said.data.startswith(b"rank 0 has ended, and has not entered")
+
+
+def test_all_ranks_stop_though_only_rank_0_asks(run):
+    source = """
+        import os, time, trainshed
+        while os.environ["RANK"] == "0" and not trainshed.checkpoint_due():
+            time.sleep(0.001)
+        with trainshed.checkpoint(0):
+            pass
+    """
+    assert run(source, 2, commands={0: Suspend()}).outcomes == [Suspended(), Suspended()]

@@ -41,6 +41,14 @@ def test_it_runs_as_main_with_its_arguments_neighbours_and_variables(run):
     }
 
 
+def test_one_that_takes_rank_for_a_sign_of_gpus_is_told_how_to_do_without(run):
+    source = "import os\nif 'RANK' in os.environ: raise RuntimeError('no NCCL here')"
+    failure = run(source).failure
+    assert failure.message.endswith("--set script.torchrun=false")
+    assert (failure.retry, failure.at) == (False, None)
+    run(source, script={"torchrun": False}).finished()
+
+
 def test_a_module_runs_with_relative_imports(run, tmp_path):
     package = tmp_path / "code" / "package"
     package.mkdir(parents=True)

@@ -77,6 +77,9 @@ class Script(Section):
         default={}
     )
     """Series to read from printed lines, each by its pattern."""
+    torchrun: bool = True
+    """Whether the script gets torchrun's variables, such as `RANK`. Without them it runs as under
+    `python`."""
 
     @field_validator("path")
     @classmethod

@@ -2,6 +2,7 @@
 
 import mmap
 import threading
+from contextlib import suppress
 from multiprocessing import Pipe
 
 from msgspec import Struct, msgpack
@@ -63,4 +64,5 @@ class Channel:
         self._suspending[0] = 1
 
     def release(self) -> None:
-        self.supervisor_end.send_bytes(b"")
+        with suppress(ConnectionError):  # It was killed meanwhile, which its exit code tells.
+            self.supervisor_end.send_bytes(b"")

@@ -21,6 +21,10 @@ T = TypeVar("T")
 ROLL_CALL_SECONDS = 300.0
 """How long rank 0 waits in a `checkpoint` block for the other ranks to enter it."""
 _REMINDER_SECONDS = 10
+_ENTERED = (
+    "entered trainshed.checkpoint(). Every rank must; put `if rank == 0:` inside the block, "
+    "not around it"
+)
 _FOREVER = timedelta(days=24)
 """The longest that a store can wait. The service ends a gang that has lost a rank."""
 
@@ -108,16 +112,8 @@ class Peers:
         return PrefixStore(f"trainshed/{self._name}", store)
 
     def broadcast(self, value: bytes) -> bytes:
-        """Rank 0's value. Rank 0 waits for nobody."""
-        if self._size == 1:
-            return value
-        key = self._next_key("broadcast")
-        if self._rank == 0:
-            self._store.set(key, value)  # type: ignore[arg-type]
-            return value
-        value = self._store.get(key)
-        self._forget_after_reads(key, self._size - 1, [key])
-        return value
+        """Rank 0's value, or nothing if it has left. Rank 0 waits for nobody."""
+        return self._from_rank_0(self._next_key("broadcast"), value) if self._size > 1 else value
 
     def gather(self, value: T, kind: type[T]) -> list[T]:
         """Every rank's value, in rank order."""
@@ -133,28 +129,34 @@ class Peers:
     def barrier(self) -> None:
         self.gather(0, int)
 
-    def roll_call(self) -> None:
-        """A barrier that explains itself, for the entry of a block that some ranks might skip."""
+    def roll_call(self, value: bytes) -> bytes:
+        """Rank 0's value, once all ranks have entered a block that some might skip by mistake."""
         if self._size == 1:
-            return
+            return value
         key = self._next_key("roll_call")
-        self._store.add(key, 1)
+        count = f"{key}/entered"
+        self._store.add(count, 1)
         started, reminded = time.monotonic(), False
-        while self._rank == 0 and (missing := self._size - self._store.add(key, 0)):
+        while self._rank == 0 and (missing := self._size - self._store.add(count, 0)):
             waited = time.monotonic() - started
-            problem = (
-                f"{missing} of the {self._size} ranks have not entered trainshed.checkpoint(). "
-                "Every rank must; put `if rank == 0:` inside the block, not around it"
-            )
+            problem = f"{missing} of the {self._size} ranks have not {_ENTERED}"
             if waited > ROLL_CALL_SECONDS:
                 raise JobError(problem)
             if waited > _REMINDER_SECONDS and not reminded:
                 print(f"trainshed: still waiting: {problem}", file=sys.stderr)
                 reminded = True
             time.sleep(min(0.0005 + waited / 10, 0.1))
-        self.barrier()
         if self._rank == 0:
-            self._store.delete_key(key)
+            self._store.delete_key(count)
+        if not (value := self._from_rank_0(key, value)):
+            raise JobError(f"rank 0 has ended, and has not {_ENTERED}")
+        return value
+
+    def leave(self) -> None:
+        """Rank 0 will make no more calls, so a rank that does must not wait for it."""
+        if self._size > 1 and self._rank == 0:
+            for method in ("broadcast", "roll_call"):
+                self._store.set(self._next_key(method), "")
 
     def arrive(self, point: str, *, wait: bool) -> None:
         """A barrier at which only some ranks wait."""
@@ -163,6 +165,14 @@ class Peers:
                 self._store.set(f"{point}/all", "")
             elif wait:
                 self._store.wait([f"{point}/all"])
+
+    def _from_rank_0(self, key: str, value: bytes) -> bytes:
+        if self._rank == 0:
+            self._store.set(key, value)  # type: ignore[arg-type]
+            return value
+        value = self._store.get(key)
+        self._forget_after_reads(key, self._size - 1, [key])
+        return value
 
     def _next_key(self, method: str) -> str:
         self._calls[method] += 1

@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import io
 import os
+import re
 import sys
 import traceback
 from functools import wraps
@@ -43,7 +44,9 @@ def run_program(
     """Call it in a new fork, whose output already leads to the supervisor."""
     assert config.script is not None
     os.chdir(copy.path)
-    os.environ.update(torchrun_variables(spec, rendezvous), PWD=str(copy.path))
+    os.environ["PWD"] = str(copy.path)
+    if config.script.torchrun:
+        os.environ.update(torchrun_variables(spec, rendezvous))
     _forget_the_parent(config)
     session = calls.session = Session(spec, config, channel, rendezvous)
     _guard_forks_and_exits(session, channel)
@@ -60,12 +63,13 @@ def run_program(
             if calls.session is None:  # A fork of the script's own making.
                 exiting.end_process(code)
             session.reporter.flush()
-            channel.send(_failure(error, code))
+            may_be_misled = config.script.torchrun and (spec.world_size, spec.device) == (1, "cpu")
+            channel.send(_failure(error, code, may_be_misled))
     if not code:  # A failed script's threads may never end, and its job must not wait for them.
         exiting.run_exit_handlers()
     exiting.flush_open_files()
     if calls.session:
-        session.reporter.flush()
+        session.close(code)
     if not code:
         vars(main).clear()  # Closes what a flush does not complete, such as a gzip file.
         gc.collect()
@@ -89,7 +93,7 @@ def _guard_forks_and_exits(session: Session, channel: Channel) -> None:
 
     def flush_and_exit(status: int) -> NoReturn:
         if calls.session:
-            session.reporter.flush()
+            session.close(status)
         exit_now(status)
 
     os.register_at_fork(after_in_child=in_a_fork)
@@ -172,7 +176,8 @@ def _exit_code(error: BaseException) -> int:
     return 1
 
 
-def _failure(error: BaseException, code: int) -> Failed:
+def _failure(error: BaseException, code: int, may_be_misled: bool) -> Failed:
+    """`may_be_misled` says that the script has torchrun's variables, and just one CPU device."""
     # argparse exits with 2. These would only repeat; for the rest, a restart may get further.
     is_hopeless = isinstance(error, ImportError | SyntaxError) or code == 2
     failed = failure(error, None, has_worked=not is_hopeless)
@@ -184,4 +189,10 @@ def _failure(error: BaseException, code: int) -> Failed:
     if is_out_of_memory(error):  # The usual advice is for the built-in loop.
         said = "".join(traceback.format_exception_only(error)).strip()
         return structs.replace(failed, message=f"out of memory ({said})")
+    if may_be_misled and re.search("cuda|nccl", str(error), re.IGNORECASE):
+        hint = (
+            "The job has no GPU. If the script wants one only because RANK is set, run it as "
+            "`python` would: --set script.torchrun=false"
+        )
+        return structs.replace(failed, message=f"{failed.message.rstrip('.')}. {hint}", retry=False)
     return failed

@@ -1,6 +1,7 @@
 """The answer to `trainshed.checkpoint_due()`."""
 
 import math
+import sys
 from time import monotonic
 
 from trainshed.pacing import Pacing, goes_by_default
@@ -26,7 +27,7 @@ class Schedule:
         self._only_by_clock = False
         self._counts = [count for count in (config.every_iterations, config.keep_every) if count]
         self.suspending = False
-        """Whether all ranks know that the job ends after the next checkpoint."""
+        """Whether the job ends after the next checkpoint."""
         self.validated = False
         """Whether the series of `checkpoints.best` has a value that no checkpoint has."""
         self._skip = 0
@@ -54,7 +55,10 @@ class Schedule:
             self._skip -= 1
             return False
         mine = self._channel.suspending, self._on_schedule(done, epoch), self._calls_to_skip(done)
-        suspending, on_schedule, self._skip = self._peers.broadcast(bytes(mine))
+        if not (decision := self._peers.broadcast(bytes(mine))):
+            self._skip = sys.maxsize  # Rank 0 had fewer batches, and has finished.
+            return False
+        suspending, on_schedule, self._skip = decision
         self.suspending = bool(suspending)
         if suspending or on_schedule:
             self._skip = 0

@@ -116,7 +116,7 @@ class Session:
         folder = Path(self._spec.work_dir, name)
         self._checkpoints += 1
         self._backlog.add(folder)
-        self._peers.roll_call()
+        [suspending] = self._peers.roll_call(bytes([self._schedule.suspending]))
         started = monotonic()
         try:
             yield folder
@@ -128,12 +128,18 @@ class Session:
         at = At(self._clock.epoch, last, self._spec.rank, self._thread, None, Operation.TRAINING)
         self._channel.send(Saved(at, str(folder), self._clock, self._schedule.begin()))
         self._channel.wait_for_release()
-        if self._schedule.suspending:
+        if suspending:
             # No exception, which the script might swallow, or answer by saving a "final" model.
             self._channel.send(Suspended())
             end_process(0)
         self._saved_iteration, self._done = last, last + 1
         self._schedule.taken(self._done, at.epoch, monotonic() - started)
+
+    def close(self, exit_code: int) -> None:
+        """Call it as the script's process ends."""
+        self.reporter.flush()
+        if not exit_code:  # A failure ends the other ranks.
+            self._peers.leave()
 
     def _report(self) -> None:
         """The supervisor fills in where the script is."""
