@@ -33,6 +33,12 @@ def test_a_script_has_the_epochs_that_it_logs_and_no_samples(api):
     assert axis(api, job, "epochs") == {-1: 0, 4: 1, 9: 2}
 
 
+def test_a_script_may_count_its_epochs_from_1(api):
+    job = api.start(api.submit(**SCRIPT))
+    job.log(Logged(i, name="error", epoch=1 + i // 5) for i in range(10))
+    assert axis(api, job, "epochs") == {-1: 0, 4: 1, 9: 2}
+
+
 def test_samples_count_short_batches_as_they_are(each_api):
     job = each_api.start(each_api.submit(batch_size=64))
     assert axis(each_api, job, "samples") == {-1: 0, 0: 64}

@@ -58,7 +58,10 @@ def _epochs(connection: Connection, job: JobRow) -> Knots:
     rows = fetch_tuples(connection, _EPOCH_ENDS, {"job": job.key, "name": name})
     if not rows and job.total_iterations and config["epochs"] and not config["iterations"]:
         return [_START, (job.total_iterations - 1, config["epochs"])]
-    knots = [_START, *sorted((iteration, epoch + 1.0) for iteration, epoch in rows)]
+    # Many scripts count their epochs from 1.
+    first = min((epoch for _, epoch in rows), default=0)
+    this_one = 0.0 if first == 1 and config.get("script") and not config["init_from"] else 1.0
+    knots = [_START, *sorted((iteration, epoch + this_one) for iteration, epoch in rows)]
     lengths = [later[0] - earlier[0] for earlier, later in pairwise(knots)]
     if len(lengths) > 1:
         is_cut_short = lengths[-1] < lengths[-2]
