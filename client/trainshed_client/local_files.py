@@ -26,10 +26,11 @@ class LocalFiles:
         self._folders_of = folders_of
         self._problems: list[Problem] = []
         self._code: Path | None = None
+        self._is_script = False
 
     def found_in(self, config: dict[str, Any]) -> dict[str, Any]:
         """A copy of `config` with a `Parcel` for each local file. Raises `ConfigError`."""
-        code = config.get("code")
+        code, self._is_script = config.get("code"), bool(config.get("script"))
         if isinstance(code, Parcel):
             self._code = code.path
         elif isinstance(code, str) and code and not is_url(code):
@@ -98,7 +99,8 @@ class LocalFiles:
 
     def _parcel(self, path: Path, field: str) -> Parcel | None:
         try:
-            parcel = Parcel(path)
+            # A script may write into a folder, such as `results`, that it expects to be there.
+            parcel = Parcel(path, keeps_empty_folders=self._is_script and field == "code")
         except OSError as error:
             fault = f"cannot read {error.filename}: {error.strerror}"
         else:

@@ -42,7 +42,7 @@ class _Member:
 class Parcel:
     """A file as it is, or a folder as a tar that is made while it is read and never stored."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, keeps_empty_folders: bool = False) -> None:
         self.path = path
         self.is_folder = path.is_dir()
         self.name = path.name
@@ -53,7 +53,8 @@ class Parcel:
             self._mark = folder_mark(wrapped=bool(prefix))
             self.name = f"{folder.name or 'folder'}.tar"
             # The home folder holds the token, and may lie inside a project.
-            self.members = list(_walk(folder, prefix, frozenset({local_home().path.resolve()})))
+            barred = frozenset({local_home().path.resolve()})
+            self.members = list(_walk(folder, prefix, barred, keeps_empty_folders))
         else:
             self.members = [_Member(path.name, str(path), path.stat().st_size)]
         self.size = sum(member.size for member in self.members)
@@ -81,7 +82,9 @@ class Parcel:
         return digest.hexdigest()
 
 
-def _walk(folder: Path, prefix: str, barred: frozenset[Path]) -> Iterator[_Member]:
+def _walk(
+    folder: Path, prefix: str, barred: frozenset[Path], keeps_empty: bool
+) -> Iterator[_Member]:
     """Follows links. `barred` holds the folders above, so that a link back up ends there."""
     with os.scandir(folder) as listing:
         entries = sorted(listing, key=lambda entry: entry.name)
@@ -93,7 +96,11 @@ def _walk(folder: Path, prefix: str, barred: frozenset[Path]) -> Iterator[_Membe
         elif entry.is_dir():
             inner = Path(entry.path).resolve()
             if inner != folder and inner not in barred and not _is_a_tools(inner):
-                yield from _walk(inner, f"{prefix}{entry.name}/", barred | {folder})
+                name = f"{prefix}{entry.name}/"
+                members = list(_walk(inner, name, barred | {folder}, keeps_empty))
+                yield from members
+                if keeps_empty and not members:  # Only files travel, so it needs a hidden one.
+                    yield _Member(f"{name}.keep", os.devnull, 0)
 
 
 def _is_a_tools(folder: Path) -> bool:

@@ -64,6 +64,8 @@ class AttemptSpec(Struct, frozen=True):
     """The index of each rank's node. Empty where all ranks are on one."""
     max_backlog: int | None = None
     """How many checkpoints the rank may have written that are not stored yet."""
+    run_spans: list[tuple[float, float]] = []
+    """For a script, when each attempt began and ended, in Unix seconds. This one ends at inf."""
 
 
 class Suspend(Struct, tag=True, frozen=True):

@@ -9,11 +9,11 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import PurePosixPath
 from weakref import WeakValueDictionary
 
-from trainshed_core.schemas.jobs import ENDED
+from trainshed_core.schemas.jobs import ENDED, Job, State
 from trainshed_core.schemas.users import SERVICE_USER
 from trainshed_core.storage import Storage
 from trainshed_service import layout
@@ -208,8 +208,17 @@ def _settle(store: Store, storage: Storage, path: str) -> None:
             if parent not in _FOLDERS and not storage.names_in(parent):
                 storage.remove(parent)
         elif folder == layout.JOBS and (job := store.jobs.get(name)).state in ENDED:
+            if _may_be_storing(job):
+                return
             remove_unrecorded(store, storage, job.id, job.attempt)
         store.leftovers.forget(path)
+
+
+def _may_be_storing(job: Job) -> bool:
+    """A cancelled script's artifacts are stored after it has ended."""
+    if job.state != State.CANCELLED or not job.config.get("script") or job.ended_at is None:
+        return False
+    return datetime.now(UTC) - job.ended_at < ABANDONED_AFTER
 
 
 def _lock_of(path: str) -> threading.Lock:

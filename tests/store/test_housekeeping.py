@@ -173,6 +173,15 @@ def test_cancelling_clears_what_a_killed_attempt_was_storing(api):
     assert (api.stored_files(), api.store.leftovers.noted()) == (whole, [])
 
 
+def test_a_cancelled_script_may_still_store_its_artifacts(api):
+    job = api.start(api.http.post("/v1/jobs", json={"script": {"path": "/train.py"}}).json()["id"])
+    api.http.post(f"{job.path}/cancel")
+    job._put(layout.artifact(job.id, "0" * 64), "late", b"not yet recorded")
+    stored = api.stored_files()
+    keep_house(api)
+    assert api.stored_files() == stored
+
+
 def test_a_clearing_that_hung_takes_nothing_of_the_next_attempt(api, monkeypatch):
     job, names_in = api.start(), api.storage.names_in
 

@@ -4,6 +4,7 @@ import csv
 import os
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -189,6 +190,75 @@ def test_the_rank_that_raised_is_named_and_its_files_are_kept(service, client, t
     assert (error["rank"], error["message"]) == (1, "ValueError: bad batch")
     assert 'train.py", line 6' in error["traceback"]
     assert [artifact.name for artifact in client.artifacts(job)] == ["evidence"]
+
+
+def test_a_restart_lets_outputs_change_and_a_resume_notices_other_data(service, client, tmp_path):
+    source = """
+        import os, sys, time, trainshed
+        _, _, log, model, gate = sys.argv
+        with open(log, "a") as file:
+            print("started", file=file)
+        if not trainshed.restored():
+            with trainshed.checkpoint(0) as folder:
+                pass
+            while folder.exists():  # Until it is stored.
+                time.sleep(0.01)
+            open(model, "w").write("first written after the checkpoint")
+            os._exit(1)
+        while not os.path.exists(gate):
+            if trainshed.checkpoint_due():
+                with trainshed.checkpoint(1):
+                    pass
+            time.sleep(0.01)
+    """
+    data, log, model, gate = (tmp_path / name for name in ("data", "log", "model", "gate"))
+    for file in (data, log, model):
+        file.write_text("old")
+    code = write(tmp_path / "code", train=source)
+    job = client.submit(config(code, args=[f"--data={data}", log, model, gate]))
+    wait_until(lambda: (now := client.job(job)).state == "failed" or now.pausable)
+    client.pause(job)
+    assert service.wait(job.id, "paused")["restarts"] == 1
+
+    log.write_text("another job's")
+    gate.touch()
+    paused_at = time.time()  # The clock of files may lag by a tick.
+    wait_until(lambda: data.write_text("other rows") and data.stat().st_ctime > paused_at)
+    client.resume(job)
+    error = service.wait(job.id, "failed")["error"]
+    assert error["message"].startswith(f"script.args.0: {data} has changed")
+    data.write_text("old")
+    client.resume(job)
+    service.wait(job.id, "succeeded")
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "failed"])
+def test_a_script_that_is_cut_off_keeps_its_whole_files(service, client, tmp_path, ending):
+    source = """
+        import os, sys, time
+        for name in ("results/model.pt", "../notes.txt"):
+            open(name, "w").write("whole")
+            os.utime(name, (0, 0))
+        cut = open("cut.pt", "w")
+        names = "results/model.pt", "../notes.txt", "cut.pt"
+        while any(os.stat(name).st_nlink < 2 for name in names):  # Until they are artifacts.
+            time.sleep(0.01)
+        print("saved")
+        if sys.argv[1] == "failed":
+            os.utime("cut.pt", (time.time() + 600,) * 2)  # Recent, however slow the machine.
+            os.kill(os.getpid(), 9)
+        time.sleep(600)
+    """
+    code = write(tmp_path / "code", train=source)
+    (code / "results").mkdir()
+    job = client.submit(config(code, devices=1, args=[ending], max_restarts=0))
+    if ending == "cancelled":
+        wait_for_line(service, job.id, "saved")
+        client.cancel(job)
+    service.wait(job.id, ending)
+    wait_until(lambda: client.artifacts(job))
+    kept = [(artifact.name, artifact.size) for artifact in client.artifacts(job)]
+    assert kept == [("_parent/notes.txt", 5), ("results/model.pt", 5)]
 
 
 def test_a_stall_shows_where_the_script_stands(service, client, tmp_path):

@@ -148,15 +148,24 @@ class Attempt:
         await asyncio.wait([self._work])
         ending = await self._ending()
         self.leaving = self.leaving or ending.reason
-        if ending.state == State.FAILED:
-            with suppress(Exception):
+        with suppress(Exception):
+            if ending.state == State.FAILED:
                 await self._collector.store_artifacts()
+            elif await self._is_cancelled_script():
+                await self._collector.store_artifacts(cancelled=True)
         await asyncio.gather(*map(_leave, self.devices))
         if self._lacked_room and ending.failure and ending.state == State.QUEUED:
             ending = await self._after_no_room(ending)
         if ending.failure and ending.state == State.QUEUED:
             await self._log_traceback(ending.failure)
         await self._record(ending)
+
+    async def _is_cancelled_script(self) -> bool:
+        """One that takes no checkpoints, so that its files on the nodes are all that it has."""
+        if self.suspendable or self._collector.unstored_iteration is not None:
+            return False
+        state = await retry_db(self._context.store.jobs.state, self.claim.job_id)
+        return state == State.CANCELLED
 
     async def _ending(self) -> Ending:
         if self._work.cancelled() or isinstance(self._work.exception(), Superseded | NotFound):

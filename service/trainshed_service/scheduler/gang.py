@@ -57,6 +57,7 @@ def _launch(
         scale_changes=[change for change in start.scale_changes if change.at],
         nodes=[hosts.index(device.node) for device in devices],
         max_backlog=MAX_BACKLOG,
+        run_spans=claim.run_spans,
     )
     waiting = [change for change in start.scale_changes if not change.at]
     return Launch(

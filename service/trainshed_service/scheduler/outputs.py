@@ -142,7 +142,7 @@ class Collector:
         newest = self._waiting[-1] if self._waiting else self._storing
         return newest.iteration if newest else None
 
-    async def store_artifacts(self) -> None:
+    async def store_artifacts(self, *, cancelled: bool = False) -> None:
         """End the ranks, and store the artifacts as they have left them."""
         if not self._seen:
             return
@@ -162,9 +162,8 @@ class Collector:
         if self._artifacts or self._stored:
             files, claim = list(self._artifacts.values()), self._claim
             await self._store_contents(files)
-            await retry_db(
-                self._context.store.files.put_artifacts, claim.job_id, claim.attempt, files
-            )
+            put = self._context.store.files.put_artifacts
+            await retry_db(put, claim.job_id, claim.attempt, files, cancelled=cancelled)
             await self._remove_needless()
 
     def _merge(self, snapshots: list[tuple[Device, ArtifactSnapshot]]) -> None:

@@ -20,7 +20,7 @@ from trainshed_service.store.results import refresh_result
 from trainshed_service.store.run_time import count_run_time
 from trainshed_service.store.states import at_of, change, move
 from trainshed_service.store.tables.jobs import jobs, scale_changes
-from trainshed_service.store.timeline import record
+from trainshed_service.store.timeline import record, run_spans
 from trainshed_service.store.trust import fence_of
 
 
@@ -56,6 +56,8 @@ class Claim:
     """Names the fence that it runs in. None: its owner is an admin, and so was its source's."""
     pausable: bool = True
     """False for a script that has not asked for checkpoints in any earlier attempt."""
+    run_spans: list[tuple[float, float]] = field(default_factory=list)
+    """As in `AttemptSpec`."""
 
 
 @dataclass(frozen=True)
@@ -128,8 +130,11 @@ class AttemptStore:
             }
             move(connection, row, State.STARTING, reason, device_kind=kind, **values)
             member = fence_of(connection, row)
+            spans = run_spans(connection, row.key) if row.config.get("script") else []
         failure = Failure.model_validate(row.error) if row.error else None
-        return Claim(job_id, attempt, row.config, row.restarts, failure, member, row.pausable)
+        return Claim(
+            job_id, attempt, row.config, row.restarts, failure, member, row.pausable, spans
+        )
 
     def restored(self, claim: Claim, at: At | None) -> None:
         """Note the checkpoint that a later attempt goes on from; None for the start."""

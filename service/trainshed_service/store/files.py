@@ -7,6 +7,7 @@ from msgspec import convert, structs
 from sqlalchemy import Connection, Table, delete, insert, select
 
 from trainshed_core.protocol import FileInfo
+from trainshed_core.schemas.jobs import ACTIVE, State
 from trainshed_core.tensor_files import is_shard
 from trainshed_service.store.database import Database
 from trainshed_service.store.ownership import hold_attempt, job_key
@@ -86,11 +87,18 @@ class FileStore:
         return {file.sha256 for file in files if is_shard(file.name)}
 
     def put_artifacts(
-        self, job_id: str, attempt: int, files: Sequence[FileInfo], lost: Sequence[str] = ()
+        self,
+        job_id: str,
+        attempt: int,
+        files: Sequence[FileInfo],
+        lost: Sequence[str] = (),
+        *,
+        cancelled: bool = False,
     ) -> None:
         """Show these artifacts and no others. `lost` says why some are left out."""
+        states = {State.CANCELLED} if cancelled else ACTIVE
         with self._database.write() as connection:
-            key = hold_attempt(connection, job_id, attempt)
+            key = hold_attempt(connection, job_id, attempt, states)
             _show_artifacts(connection, key, files)
             for why in lost[:_MAX_LOST_LISTED]:
                 record(connection, key, attempt, "failure", f"going on without an artifact: {why}")

@@ -1,10 +1,11 @@
 """Finding a job's row, and holding it against other writers."""
 
+from collections.abc import Container
 from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, select
 
-from trainshed_core.schemas.jobs import ACTIVE
+from trainshed_core.schemas.jobs import ACTIVE, State
 from trainshed_service.errors import NotFound, Superseded
 from trainshed_service.store.tables.jobs import jobs
 
@@ -37,9 +38,11 @@ def job_row(connection: Connection, job_id: str, *, hold: bool = False) -> JobRo
     return row
 
 
-def hold_attempt(connection: Connection, job_id: str, attempt: int) -> int:
+def hold_attempt(
+    connection: Connection, job_id: str, attempt: int, states: Container[State] = ACTIVE
+) -> int:
     """Lock the job's row and give its key. Everything that an attempt writes starts here."""
     row = connection.execute(_OWNER, {"id": job_id}).first()
-    if row is None or row.attempt != attempt or row.state not in ACTIVE:
+    if row is None or row.attempt != attempt or row.state not in states:
         raise Superseded(f"attempt {attempt} no longer owns job {job_id}")
     return int(row.key)

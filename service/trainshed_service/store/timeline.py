@@ -1,10 +1,19 @@
 """What happened to each job, and why."""
 
+import math
+
 from msgspec import to_builtins
 from sqlalchemy import Connection, func, insert, select
 
 from trainshed_core.at import At
-from trainshed_core.schemas.jobs import Failure, State, Timeline, TimelineEntry, TimelineKind
+from trainshed_core.schemas.jobs import (
+    ACTIVE,
+    Failure,
+    State,
+    Timeline,
+    TimelineEntry,
+    TimelineKind,
+)
 from trainshed_core.schemas.users import SERVICE_USER
 from trainshed_service.errors import Invalid
 from trainshed_service.store import clock
@@ -43,6 +52,19 @@ def record(
             "traceback": failure and failure.traceback,
         },
     )
+
+
+def run_spans(connection: Connection, key: int) -> list[tuple[float, float]]:
+    """When the job took devices and when it gave them back, in Unix seconds."""
+    moves = select(timeline.c.state, timeline.c.time).filter_by(job=key, kind="state")
+    spans, start = [], None
+    for state, milliseconds in connection.execute(moves.order_by(timeline.c.number)):
+        if state == State.STARTING:
+            start = milliseconds / 1000
+        elif state not in ACTIVE and start is not None:
+            spans.append((start, milliseconds / 1000))
+            start = None
+    return spans if start is None else [*spans, (start, math.inf)]
 
 
 def by_request(user: str) -> str:

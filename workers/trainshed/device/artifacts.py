@@ -9,7 +9,7 @@ import hashlib
 import io
 import os
 import secrets
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -106,12 +106,17 @@ class ArtifactFolder:
                 if file.fileno() in descriptors:
                     file.flush()
 
-    def being_written(self, open_paths: Container[str], since: float) -> list[str]:
+    def being_written(self, open_paths: Iterable[str], since: float) -> list[str]:
         """The names of the files that are among `open_paths`, or were modified after `since`."""
-        names = []
+        names, opened = [], set()
+        for open_path in open_paths:  # By inode, since a script's artifacts are hard links.
+            with suppress(OSError):
+                status = Path(open_path).stat()
+                opened.add((status.st_dev, status.st_ino))
         for name, path in self._files():
             with suppress(FileNotFoundError):
-                if os.path.realpath(path) in open_paths or path.stat().st_mtime > since:
+                status = path.stat()
+                if (status.st_dev, status.st_ino) in opened or status.st_mtime > since:
                     names.append(name)
         return names
 

@@ -158,8 +158,8 @@ class RankProcess:
         self.lost_server = code is None
         if code is None:
             self.kill()
-        elif code < 0 and self.interruption is None:
-            self.interruption = Interruption(since=time.time() - LAST_WRITES_SECONDS)
+        elif code < 0:
+            self._note_sudden_end()
         self._cut_lifeline()
         self.outbox.lift_limit()
         # Only a process that the fork server could not end still holds the other ends.
@@ -190,12 +190,19 @@ class RankProcess:
             if isinstance(message, Outcome):
                 # Held back until the process has gone, so that it follows the last log line.
                 self._outcome = message
+                if self._runs_script and isinstance(message, Failed) and not message.traceback:
+                    self._note_sudden_end()  # Of the script, which its supervisor has outlived.
                 asyncio.get_running_loop().call_later(EXIT_SECONDS, self.kill)
                 return
             if isinstance(message, Progress):
                 self._at = message.at
             self.outbox.put(message, len(body))
             await self.outbox.room()
+
+    def _note_sudden_end(self) -> None:
+        self.interruption = self.interruption or Interruption(
+            since=time.time() - LAST_WRITES_SECONDS
+        )
 
     def _send_versions(self) -> None:
         if versions := self._versions:

@@ -10,7 +10,6 @@ from msgspec import Struct, json, structs
 
 from trainshed.device.artifacts import ArtifactFolder, sha256_of
 from trainshed.script.channel import Saved
-from trainshed.script.folder import WorkingCopy
 from trainshed.script.peers import Peers, Placement
 from trainshed.script.state import RankState, state_file
 from trainshed.script.uplink import Sums, Uplink
@@ -39,12 +38,11 @@ class CheckpointSender:
         state: RankState,
         peers: Peers,
         uplink: Uplink,
-        copy: WorkingCopy,
         inputs: InputRecord,
     ) -> None:
         self._place = Placement.of(spec)
         self._best, self._state = best, state
-        self._peers, self._uplink, self._copy = peers, uplink, copy
+        self._peers, self._uplink = peers, uplink
         self._artifacts = ArtifactFolder(spec.artifact_dir, spec.work_dir)
         self._inputs = inputs
         self._number = 0
@@ -54,15 +52,12 @@ class CheckpointSender:
     def take(self, saved: Saved, catch_up: Callable[[], None]) -> None:
         """Every rank calls it while its script rests. The files are hashed after it returns.
 
-        `catch_up` sends the events that the scripts have printed or written so far.
+        `catch_up` sends the scripts' events so far, and brings the artifact folder up to date.
         """
         self.wait()
         self._peers.barrier()
         catch_up()
-        copies = None
-        if self._place.local_rank == 0:
-            self._copy.publish()
-            copies = self._artifacts.copy()
+        copies = self._artifacts.copy() if self._place.local_rank == 0 else None
         folder, rank = Path(saved.folder), self._place.rank
         mine = _Share(saved.at.iteration, _names_in(folder), self._uplink.validation)
         shares = self._peers.gather(mine, _Share)

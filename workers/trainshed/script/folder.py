@@ -22,6 +22,9 @@ from trainshed_core.storage import link_or_copy
 
 MAX_COPIED_BYTES = 256 * 2**20
 """A larger upload among a script's arguments is read where it lies in the node's cache."""
+PARENT = "_parent/"
+"""How the names begin of the artifacts that a script wrote to `../`."""
+_CODE = "code/"
 
 
 def files_below(folder: Path) -> dict[str, os.stat_result]:
@@ -50,7 +53,8 @@ class WorkingCopy:
         self._artifact_dir = Path(spec.artifact_dir)
         self._stamps_file = self._work_dir / "code.json"
         self._has_warned = False
-        self.path = self._work_dir / "code"
+        self._parent = self._work_dir / "script"
+        self.path = self._parent / _CODE
 
     def make(self) -> None:
         """Copy the code, and over it what an earlier attempt created, unless another rank has.
@@ -59,7 +63,7 @@ class WorkingCopy:
         """
         if self._stamps_file.exists():
             return
-        self.path.mkdir(exist_ok=True)
+        self.path.mkdir(parents=True, exist_ok=True)
         if self._code is not None:
             self._copy_code(locate(self._code, "code", self._cache_dir))
         for source, target in self._uploads().values():
@@ -69,13 +73,18 @@ class WorkingCopy:
         if (path := self._script.path) and not (self.path / path).is_file():
             raise JobError(f"script.path: {missing_script(path, stamps)}")
         for name, status in files_below(self._artifact_dir).items():
-            _link(self._artifact_dir / name, self.path / name)
+            _link(self._artifact_dir / name, self.path_of(name))
             stamps[name] = [status.st_size]  # No file's stamp, so that it stays an artifact.
         self._stamps_file.write_text(json.dumps(stamps))
 
     def initial_sizes(self) -> dict[str, int]:
         """Of the files that were there before any script began."""
         return {name: stamp[0] for name, stamp in json.loads(self._stamps_file.read_text()).items()}
+
+    def path_of(self, name: str) -> Path:
+        """Where the script has the artifact `name`."""
+        is_outside = name.startswith(PARENT)
+        return self._parent / name.removeprefix(PARENT) if is_outside else self.path / name
 
     def arguments(self) -> list[str]:
         """The script's arguments, in which each upload is the path of a file or folder."""
@@ -84,21 +93,28 @@ class WorkingCopy:
             str(uploads[word][1]) if word in uploads else word for word in self._script.arguments
         ]
 
-    def publish(self) -> None:
-        """Make the artifact folder hold just the files that the script has made or changed."""
+    def publish(self) -> list[str]:
+        """Make the artifact folder hold just the files that the script has made or changed.
+
+        They are hard links, so they follow its later writes. Gives the names of all such files.
+        """
         with locked(self._work_dir):
             original = json.loads(self._stamps_file.read_text())
-            files = files_below(self.path)
+            files = {
+                name.removeprefix(_CODE) if name.startswith(_CODE) else PARENT + name: status
+                for name, status in files_below(self._parent).items()
+            }
             created = [name for name in files if original.get(name) != _stamp(files[name])]
-            kept = set(self._within_the_limit(created))
+            missing = set(self._within_the_limit(created))
             for name, status in files_below(self._artifact_dir).items():
-                if name in kept and os.path.samestat(status, files[name]):
-                    kept.remove(name)
-                else:
+                if name not in missing:
                     (self._artifact_dir / name).unlink()
-            for name in kept:
-                with suppress(FileNotFoundError):  # Another rank's script has just removed it.
-                    _link(self.path / name, self._artifact_dir / name)
+                elif os.path.samestat(status, files[name]):
+                    missing.remove(name)
+            for name in missing:
+                with suppress(FileNotFoundError):  # A script has just removed it.
+                    _link(self.path_of(name), self._artifact_dir / name)
+        return created
 
     def _uploads(self) -> dict[str, tuple[Path, Path]]:
         """For each argument that is an upload: where it lies, and where the script is to find it.
@@ -127,7 +143,7 @@ class WorkingCopy:
             )
         by_top: dict[str, list[str]] = {}
         for name in sorted(names, key=lambda name: (name.count("/"), name)):
-            by_top.setdefault(name.partition("/")[0], []).append(name)
+            by_top.setdefault(name.removeprefix(PARENT).partition("/")[0], []).append(name)
         ordered = [name for group in sorted(by_top.values(), key=len) for name in group]
         return ordered[:MAX_ARTIFACTS]
 

@@ -8,6 +8,7 @@ import sys
 import traceback
 from contextlib import suppress
 from pathlib import Path
+from time import monotonic
 
 from msgspec import structs
 
@@ -42,6 +43,10 @@ from trainshed_core.protocol import (
 
 TICK_SECONDS = 0.05
 """How often a silent script's supervisor looks for commands and for the script's end."""
+FILES_SECONDS = 0.25
+"""How often it looks at the files that the script writes."""
+MAX_SEARCH_SHARE = 0.01
+"""The search for new files takes no more of its time, however many files the script has."""
 _GATHER_SECONDS = 0.005
 """A pause after output, or each printed line would take the core from the script."""
 _READ_BYTES = 2**20
@@ -76,18 +81,12 @@ class _Supervisor:
         if place.local_rank == 0:
             self._inputs.check()
         self._checkpoints = CheckpointSender(
-            spec,
-            config.checkpoints.best,
-            state,
-            self._peers,
-            self._uplink,
-            self._copy,
-            self._inputs,
+            spec, config.checkpoints.best, state, self._peers, self._uplink, self._inputs
         )
         self._printed = PrintedSeries(config.script, spec.rank, state.printed)
-        self._event_files = None
-        if place.local_rank == 0:
-            self._event_files = EventFiles(self._copy.path, spec.rank, self._copy.initial_sizes())
+        self._event_files = EventFiles(self._copy, spec.rank) if place.local_rank == 0 else None
+        """A node's ranks share their files, and the first follows them."""
+        self._next_search = self._next_read = monotonic() + FILES_SECONDS
         self._refused: set[str] = set()
         self._said: Progress = Progress(at, None, None, suspendable=False)
         """What the script last said of itself."""
@@ -117,15 +116,15 @@ class _Supervisor:
         self._catch_up()
         outcome = self._outcome_of(code)
         self._checkpoints.wait()
-        if not isinstance(outcome, Failed):
-            # The node's other scripts may still write event files, and any may need the store.
+        if isinstance(outcome, Failed):
+            self._copy.publish()  # The node's first rank may be killed before it does.
+        else:
+            # The node's other scripts may still write files, and any may need the store.
             self._peers.arrive("ended", wait=self._event_files is not None)
             self._peers.arrive("left", wait=serves_store)
             self._catch_up()
         self._report(is_active=False)
         self._reporter.close()
-        if code >= 0:  # A signal may have left files half written.
-            self._copy.publish()
         if isinstance(outcome, Finished) and self._spec.rank == 0 and self._spec.attempt == 0:
             for name in sorted(self._printed.unmatched):
                 _note(f"script.metrics.{name} matched no line that rank 0 printed")
@@ -165,7 +164,7 @@ class _Supervisor:
                 return os.waitstatus_to_exitcode(status)
             output_is_open = output_is_open and data != b""
             has_spoken = self._take_messages()
-            has_written = self._read_event_files(now=False)
+            has_written = self._follow_files(now=False)
             self._report(is_active=bool(data) or has_spoken or has_written)
             self._checkpoints.check()
             while (command := self._uplink.receive()) is not None:
@@ -219,11 +218,21 @@ class _Supervisor:
                 self._uplink.send_logged(message)
         return has_spoken
 
-    def _read_event_files(self, *, now: bool) -> bool:
-        """Gives whether they had anything new. A series that the script logs too is not doubled."""
-        summaries = self._event_files.read(now=now) if self._event_files else []
+    def _follow_files(self, *, now: bool) -> bool:
+        """Publish new files and read the event files. Gives whether those had anything new.
+
+        Files are published as they come, since a rank that is cancelled is killed without warning.
+        """
+        started = monotonic()
+        if self._event_files is None or not (now or started >= self._next_read):
+            return False
+        self._next_read = started + FILES_SECONDS
+        if now or started >= self._next_search:
+            self._event_files.find_among(self._copy.publish())
+            self._next_search = started + (monotonic() - started) / MAX_SEARCH_SHARE
+        summaries = self._event_files.read()
         for name, content, at in summaries:
-            if name not in self._uplink.logged_names:
+            if name not in self._uplink.logged_names:  # Or the series would be doubled.
                 self._keep(name, content, at)
         return bool(summaries)
 
@@ -246,7 +255,7 @@ class _Supervisor:
 
     def _catch_up(self) -> None:
         self._read_output()
-        self._read_event_files(now=True)
+        self._follow_files(now=True)
         self._reporter.flush()
 
     def _report(self, is_active: bool) -> None:
@@ -266,7 +275,8 @@ class _Supervisor:
             return Finished("the script finished")
         failed = self._outcome or Failed("", retry=True)
         message = failed.message or _ending(code, self._printed.last_line)
-        return structs.replace(failed, message=message, at=self._uplink.at)
+        has_begun = self._uplink.events or self._spec.resume_from
+        return structs.replace(failed, message=message, at=self._uplink.at if has_begun else None)
 
 
 def _ending(code: int, last_line: str) -> str:

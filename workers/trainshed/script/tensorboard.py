@@ -4,24 +4,19 @@ import importlib
 import io
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from trainshed.script.folder import WorkingCopy
 from trainshed_core.at import At, Operation
 from trainshed_core.config.base import MAX_COUNT
-from trainshed_core.folders import is_litter
-
-PERIOD_SECONDS = 0.25
-MAX_SHARE_OF_TIME = 0.005
-"""The search for new files takes no more than this, however many files the script has."""
 
 _MARK = ".tfevents."
 _HEADER = struct.Struct("<QI")
@@ -33,54 +28,42 @@ Summary = tuple[str, float | str | Image.Image, At]
 
 
 class EventFiles:
-    def __init__(self, folder: Path, rank: int, old: Mapping[str, int]) -> None:
-        """`old` has the sizes of the files that came with the code or from an earlier attempt."""
-        self._folder, self._rank = folder, rank
-        self._offsets = {folder / name: size for name, size in old.items() if _MARK in name}
-        self._next_search = self._next_read = monotonic() + PERIOD_SECONDS
+    def __init__(self, copy: WorkingCopy, rank: int) -> None:
+        self._copy, self._rank = copy, rank
+        self._names: list[str] = []
+        # What came with the code, or from an earlier attempt, is not read.
+        self._offsets = {name: size for name, size in copy.initial_sizes().items() if _MARK in name}
 
-    def read(self, *, now: bool) -> list[Summary]:
-        """What has been written since the last read. Unless `now`, it may wait for a later call."""
-        started = monotonic()
-        if now or started >= self._next_search:
-            self._offsets = {file: self._offsets.get(file, 0) for file in self._search()}
-            self._next_search = started + max(
-                PERIOD_SECONDS, (monotonic() - started) / MAX_SHARE_OF_TIME
-            )
-        if not now and started < self._next_read:
-            return []
-        self._next_read = started + PERIOD_SECONDS
+    def find_among(self, names: Iterable[str]) -> None:
+        """`names` are those of all the files that the script has made or changed."""
+        self._names = sorted(name for name in names if _MARK in name)
+
+    def read(self) -> list[Summary]:
+        """What has been written since the last read."""
         return [
             summary
-            for file in self._offsets
-            for record in self._records(file)
-            for summary in self._summaries(file, record)
+            for name in self._names
+            for record in self._records(name)
+            for summary in self._summaries(Path(name).parent, record)
         ]
 
-    def _search(self) -> Iterator[Path]:
-        for folder, folders, names in os.walk(self._folder):
-            folders[:] = [name for name in folders if not is_litter(name)]
-            files = (Path(folder, name) for name in sorted(names) if _MARK in name)
-            yield from filter(Path.is_file, files)
-
-    def _records(self, file: Path) -> Iterator[bytes]:
-        with suppress(FileNotFoundError), file.open("rb") as stream:
+    def _records(self, name: str) -> Iterator[bytes]:
+        with suppress(FileNotFoundError), self._copy.path_of(name).open("rb") as stream:
             size = os.fstat(stream.fileno()).st_size
-            while (start := self._offsets[file]) + _HEADER.size <= size:
+            while (start := self._offsets.get(name, 0)) + _HEADER.size <= size:
                 stream.seek(start)
                 length, _ = _HEADER.unpack(stream.read(_HEADER.size))
                 if (end := start + _HEADER.size + length + 4) > size:
                     return  # The rest is still being written.
-                self._offsets[file] = end
+                self._offsets[name] = end
                 yield stream.read(length)
 
-    def _summaries(self, file: Path, record: bytes) -> list[Summary]:
+    def _summaries(self, folder: Path, record: bytes) -> list[Summary]:
         try:
             event = _event_class().FromString(record)
             contents = [(value.tag, _content(value)) for value in event.summary.value]
         except Exception:  # A damaged record, which TensorBoard would skip too.
             return []
-        folder = file.parent.relative_to(self._folder)
         is_validation = folder.name in _VALIDATION_FOLDERS
         operation = Operation.TRAINING_VALIDATION if is_validation else Operation.TRAINING
         at = At(0, min(max(event.step, 0), MAX_COUNT), self._rank, operation=operation)

@@ -6,6 +6,7 @@ not read again; one that was only touched or copied is known by its hash.
 
 import hashlib
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +25,8 @@ from trainshed_core.protocol import SCRIPT_STATE_FOLDER, AttemptSpec, PathInput,
 
 HASH_SECONDS = 5
 """How long into an attempt its checkpoints wait for the hashes. After that, they go without."""
+_OPTION = re.compile("^[^/=]*=")
+"""What comes before the path in an argument such as `--data=/data/rows.csv`."""
 
 
 class Version(Struct):
@@ -46,8 +49,6 @@ class InputRecord:
         self._recorded: list[Version] = []
         """What the checkpoint that the attempt resumes from has."""
         self._versions: list[Version] = []
-        self._argument_stamps: dict[str, str] = {}
-        """Of the files that a script's arguments name, from before the script could write them."""
         self._stamped = threading.Event()
         self._thread: threading.Thread | None = None
         self._deadline = 0.0
@@ -55,14 +56,12 @@ class InputRecord:
     def check(self) -> None:
         """Find the inputs, once the data is loaded. Raises JobError where a resume finds others."""
         self._found = list(self._inputs())
-        for found in self._found:
-            if found.field.startswith("script.args"):
-                self._argument_stamps[found.field] = found.version().stamp
         if self._found and self._spec.resume_from:
             for file in Path(self._spec.resume_from, self._subfolder).glob("inputs-*.json"):
                 self._recorded += json.decode(file.read_bytes(), type=list[Version])
             for found in self._found:
-                self._check(found, [v for v in self._recorded if v.field == found.field])
+                if not self._is_output(found):
+                    self._check(found, [v for v in self._recorded if v.field == found.field])
 
     def begin(self) -> None:
         """After `check`, start the thread that hashes them."""
@@ -89,13 +88,14 @@ class InputRecord:
         return [file]
 
     def _is_output(self, found: "_Input") -> bool:
-        """A script's argument may name a file that it writes: one that appeared or has changed."""
-        if found.field not in self._argument_stamps:
+        """A script's argument may name a file that it writes: one that changed while it ran."""
+        if not found.field.startswith("script.args"):
             return False
         if self._spec.resume_from and all(v.field != found.field for v in self._recorded):
             return True
         with suppress(OSError):
-            return found.version().stamp != self._argument_stamps[found.field]
+            changed = found.path.stat().st_ctime
+            return any(start <= changed <= end for start, end in self._spec.run_spans)
         return True
 
     def _inputs(self) -> Iterator["_Input"]:
@@ -106,8 +106,9 @@ class InputRecord:
                 continue
             if place == "argument" or field == "script.path":
                 # A folder among the arguments is as often a cache as it is data.
-                if source.startswith("/") and os.path.isfile(source):  # noqa: PTH113
-                    yield _Input(field, source, Path(source))
+                path = _OPTION.sub("", source)
+                if path.startswith("/") and os.path.isfile(path):  # noqa: PTH113
+                    yield _Input(field, path, Path(path))
             elif place == "file":
                 yield _Input(field, source, locate(source, field, self._cache).path)
                 if data.get("type") == "idx":
