@@ -22,16 +22,11 @@ class Users:
         """Everybody's device-hours and limits."""
         return self._transport.call(users.Usage, "GET", "/v1/usage").users
 
-    def add(
-        self,
-        name: str,
-        role: str = "member",
-        *,
-        max_devices: int | None = None,
-        max_priority: int | None = None,
-    ) -> NewUser:
-        """The result's `token` is shown only this once."""
-        limits = {"max_devices": max_devices, "max_priority": max_priority}
+    def add(self, name: str, role: str = "member", **limits: int | None) -> NewUser:
+        """`limits` are `max_devices` and `max_priority`, which is 0 for a member. None is no limit.
+
+        The result's `token` is shown only this once.
+        """
         return _create(self._transport, NewUser, "/v1/users", name=name, role=role, **limits)
 
     def list(self) -> list[User]:

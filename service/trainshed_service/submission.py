@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from trainshed_core.config import JobConfig
 from trainshed_core.config.base import Python
 from trainshed_core.config.inheritance import inherit
-from trainshed_core.config.job import InitFrom
+from trainshed_core.config.job import Devices, InitFrom
 from trainshed_core.config.parsing import Parsed
 from trainshed_core.config.problems import ConfigError
 from trainshed_core.config.uploads import find_texts, find_uploads
@@ -21,7 +21,7 @@ from trainshed_service.api.callers import Caller
 from trainshed_service.backend import Backend
 from trainshed_service.columns import missing_targets
 from trainshed_service.errors import Conflict, Invalid, NotFound
-from trainshed_service.scheduler.policy import never_fits
+from trainshed_service.scheduler.policy import never_fits, shape_of
 from trainshed_service.script_checks import check_same_kind, check_script_is_there
 from trainshed_service.store.checkpoints import StoredCheckpoint
 from trainshed_service.store.jobs import Idempotency, new_job_id
@@ -97,6 +97,23 @@ def priority_problem(store: Store, caller: Caller, priority: int) -> str | None:
     return f"is above your max_priority of {highest}; lower it, or ask an admin"
 
 
+def _devices_problem(backend: Backend, caller: Caller, devices: Devices) -> Problem | None:
+    most, least = (
+        backend.store.users.account(caller.name).max_devices,
+        devices.min_count or devices.count,
+    )
+    if most is None:
+        return None
+    why = f"above your max_devices of {most}; ask for fewer, or ask an admin"
+    if least > most:
+        return Problem("devices.min_count" if devices.min_count else "devices.count", f"is {why}")
+    nodes = backend.scheduler.cluster.nodes  # Until they are known, the scheduler alone decides.
+    weight = least * shape_of(devices, not nodes or any(node.gpus for node in nodes)).weight
+    if weight > most:
+        return Problem("devices.cpus_per_device", f"makes the job count as {weight} devices, {why}")
+    return None
+
+
 def _allowed(backend: Backend, caller: Caller, values: dict[str, Any]) -> JobConfig:
     """The config, if it is valid and this caller may submit it."""
     config, store = _checked(backend, values), backend.store
@@ -106,12 +123,8 @@ def _allowed(backend: Backend, caller: Caller, values: dict[str, Any]) -> JobCon
         problems += missing_targets(backend.storage, config)
     if "priority" in values and (why := priority_problem(store, caller, config.priority)):
         problems.append(Problem("priority", why))
-    most = store.users.account(caller.name).max_devices
-    if most is not None and (config.devices.min_count or config.devices.count) > most:
-        why = f"is above your max_devices of {most}; ask for fewer, or ask an admin"
-        problems.append(
-            Problem("devices.min_count" if config.devices.min_count else "devices.count", why)
-        )
+    if problem := _devices_problem(backend, caller, config.devices):
+        problems.append(problem)
     if problems:
         raise ConfigError(problems)
     return config

@@ -120,7 +120,7 @@ def test_trials_belong_to_their_sweeps_owner(api, callers):
 
 
 def test_a_fork_belongs_to_who_made_it(api, callers):
-    source = api.start(callers["owner"].submit(priority=5))
+    source = api.start(add_user(api, max_priority=5).submit(priority=5))
     source.checkpoint(0)
     forker = add_user(api, max_priority=0)
     fork = forker.post("/v1/jobs", json={"init_from": {"job": source.id}, "epochs": 9}).json()

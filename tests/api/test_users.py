@@ -40,7 +40,7 @@ def test_a_token_is_shown_once_and_stored_as_a_hash(each_api):
     assert ann.get("/v1/whoami").json() == {"access": "write", "name": ann.name, "role": "member"}
     listed = each_api.http.get("/v1/users")
     [shown] = [user for user in listed.json()["users"] if user["name"] == ann.name]
-    assert (shown["role"], shown["max_devices"], shown["max_priority"]) == ("member", 2, None)
+    assert (shown["role"], shown["max_devices"], shown["max_priority"]) == ("member", 2, 0)
     secret = ann.token.removeprefix(tokens.TOKEN_PREFIX)
     stored = str(rows_of(each_api.store.database))
     assert secret not in listed.text + ann.get("/v1/tokens").text + stored
@@ -144,6 +144,8 @@ def test_what_a_limit_forbids_is_refused_at_once(api):
     refused = mistakes(ann.post("/v1/jobs", json=CONFIG | {"priority": 4, "devices": {"count": 3}}))
     assert "max_priority" in refused["priority"]
     assert "max_devices" in refused["devices.count"]
+    wide = CONFIG | {"devices": {"kind": "cpu", "cpus_per_device": 3}}
+    assert "as 3 devices" in mistakes(ann.post("/v1/jobs", json=wide))["devices.cpus_per_device"]
     with pytest.raises(AssertionError, match="max_priority"):
         ann.sweep(priority=4)
     path = f"/v1/jobs/{ann.submit(priority=3, devices={'count': 3, 'min_count': 2})}"
@@ -152,8 +154,45 @@ def test_what_a_limit_forbids_is_refused_at_once(api):
     assert ann.patch(path, json={"priority": 9, "name": "kept"}).json()["name"] == "kept"
 
 
+def test_nobody_becomes_a_member_who_can_preempt_unless_an_admin_says_so(api):
+    urgent = CONFIG | {"priority": 1}
+    assert "max_priority of 0" in mistakes(add_user(api).post("/v1/jobs", json=urgent))["priority"]
+    add_user(api, max_priority=None).submit(priority=1)
+    admin = add_user(api, "admin")
+    job_id = admin.submit(priority=1)
+    demoted = api.http.patch(f"/v1/users/{admin.name}", json={"role": "member"}).json()
+    assert demoted["max_priority"] == api.store.jobs.get(job_id).priority == 0
+
+
+@pytest.mark.parametrize(
+    ("method", "body", "state"),
+    [("DELETE", None, "cancelled"), ("PATCH", {"role": "viewer"}, "paused")],
+)
+def test_the_sweep_of_a_user_who_may_no_longer_submit_starts_no_trial(api, method, body, state):
+    ann = add_user(api, max_devices=1)
+    sweep_id, reconciler = ann.sweep(), Reconciler(api.backend)
+    reconciler.reconcile([sweep_id])
+    api.http.request(method, f"/v1/users/{ann.name}", json=body)
+    reconciler.reconcile([sweep_id])
+    assert "starts no further trial" in api.store.sweeps.get(sweep_id).reason
+    [trial] = api.http.get(f"/v1/sweeps/{sweep_id}/trials").json()["trials"]
+    api.start(trial["job"]).finish()
+    reconciler.reconcile([sweep_id])
+    sweep = api.store.sweeps.get(sweep_id)
+    assert (sweep.state, sum(sweep.counts.values())) == (state, 1)
+
+
+def test_device_hours_count_each_core(api, advance):
+    ann = add_user(api)
+    job = api.start(ann.submit(devices={"cpus_per_device": 2}))
+    advance(HOUR)
+    assert usage_of(api, ann.name)["devices"] == 2
+    job.finish()
+    assert usage_of(api, ann.name)["device_hours"] == 2
+
+
 def test_a_lower_max_priority_reaches_open_jobs_and_later_trials(each_api):
-    ann = add_user(each_api)
+    ann = add_user(each_api, max_priority=5)
     job_id, sweep_id = ann.submit(priority=5), ann.sweep(priority=5)
     each_api.http.patch(f"/v1/users/{ann.name}", json={"max_priority": -1, "max_devices": 1})
     Reconciler(each_api.backend).reconcile([sweep_id])

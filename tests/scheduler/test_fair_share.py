@@ -10,7 +10,7 @@ from trainshed_core.config.job import Devices
 from trainshed_core.protocol import Finished
 from trainshed_service.scheduler.entry import JobEntry
 from trainshed_service.scheduler.fair_share import Account
-from trainshed_service.scheduler.policy import MAX_PLACE, Demand, plan
+from trainshed_service.scheduler.policy import MAX_PLACE, Demand, Shape, plan
 from trainshed_service.scheduler.queue import JobQueue
 from trainshed_service.store.attempts import OpenJob
 from trainshed_service.store.usage import HALF_LIFE_SECONDS
@@ -69,6 +69,18 @@ def test_an_elastic_job_starts_and_grows_within_its_quota():
     assert decide([of("ann", "a", 8, least=1)], cpus=8, ann=ann).start == {"a": {"n": 3}}
     running = [of("ann", name, 8, least=1, held={"n": 1}) for name in "ab"]
     assert decide([], running, cpus=8, ann=ann).suspend == {"a": "growing to 2 cpu devices"}
+
+
+def test_a_device_of_many_cores_counts_as_several():
+    ann, wide = Account(max_devices=4), Shape("cpu", 3)
+    queued = [of("ann", "a", 4, least=1, shape=wide), of("ann", "b", 2, order=1)]
+    result = decide(queued, cpus=64, ann=ann)
+    assert (result.start, result.at_quota) == ({"a": {"n": 1}}, {"ann"})
+    assert (
+        "needs 6 with its cores"
+        in decide([of("ann", "a", 2, shape=wide)], cpus=64, ann=ann).wait["a"]
+    )
+    assert [Shape("cuda", cpus).weight for cpus in (1, 8, 9)] == [1, 1, 2]
 
 
 def test_at_the_quota_an_urgent_job_preempts_its_owners_own():
@@ -151,8 +163,8 @@ def test_the_front_of_ten_thousand_jobs_is_short_and_has_every_user(users):
 
 def test_the_scheduler_takes_turns_and_keeps_quotas(start_scheduler):
     rig = start_scheduler(cpus=2)
-    rig.store.users.create("ann", "member", 1, None)
-    rig.store.users.create("bob", "member", None, None)
+    rig.store.users.create("ann", "member", max_devices=1)
+    rig.store.users.create("bob", "member")
     anns = [rig.submit(owner="ann") for _ in range(5)]
     rig.wait(anns[-1], "queued", "ann's max_devices of 1")
     blocker = rig.submit()

@@ -28,7 +28,8 @@ MaxDevices = Annotated[
     str | None, typer.Option(metavar="N", help="The most devices at once, or `none`.")
 ]
 MaxPriority = Annotated[
-    str | None, typer.Option(metavar="N", help="The highest priority, or `none`.")
+    str | None,
+    typer.Option(metavar="N", help="The highest priority, or `none`. A new member's is 0."),
 ]
 Whose = Annotated[
     str | None, typer.Option("--user", metavar="NAME", help="Another user's. For admins.")

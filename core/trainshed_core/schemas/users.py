@@ -16,7 +16,7 @@ class UserUsage(Schema):
     max_priority: int | None
     """The highest priority that they may give a job; null for no limit."""
     devices: int
-    """How many devices their jobs hold now."""
+    """How many devices their jobs hold now. Here, one of many cores counts as several."""
     device_hours: float
     """All that their jobs have used, deleted jobs too."""
     recent_device_hours: float

@@ -1,5 +1,6 @@
 """Users, their tokens, and how much each has used."""
 
+from functools import partial
 from typing import Annotated
 
 from anyio import to_thread
@@ -54,7 +55,7 @@ class UserChange(Section):
     max_devices: MaxDevices | None = None
     """The most devices that their jobs hold at once."""
     max_priority: Priority | None = None
-    """The highest priority that they may give a job."""
+    """The highest priority that they may give a job. A member's is 0 unless it is given."""
 
 
 class UserRequest(UserChange):
@@ -81,7 +82,9 @@ async def add_user(
     """Add a user, and make their first token."""
     if asked.role == Role.MEMBER:
         expect_fence(api.backend.settings, api.backend.scheduler.cluster)
-    user = await to_thread.run_sync(lambda: api.store.users.create(**dict(asked)))
+    limits = asked.model_dump(exclude={"name", "role"}, exclude_unset=True)
+    create = partial(api.store.users.create, asked.name, asked.role, **limits)
+    user = await to_thread.run_sync(create)
     api.backend.scheduler.wake()  # A removed user of that name has been renamed.
     return user
 
@@ -111,7 +114,7 @@ async def update_user(
 
 @router.delete("/users/{name}", status_code=204, response_class=Response, responses=also(409))
 async def remove_user(api: ForAdmins, name: NameInPath) -> None:
-    """Remove a user and revoke their tokens. Their jobs stay."""
+    """Remove a user and revoke their tokens. Their jobs stay; their sweeps start no more trials."""
     await to_thread.run_sync(api.store.users.remove, name)
 
 

@@ -1,6 +1,10 @@
-"""Whose job is next, and how many devices each user may have. Pure, like the policy."""
+"""Whose job is next, and how many devices each user may have. Pure, like the policy.
+
+Limits and use count a device of many cores as several: see `counts_as`.
+"""
 
 import heapq
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +16,13 @@ if TYPE_CHECKING:
 HELD_SECONDS = 600
 """A device that a user holds counts as so much use, so that devices which come free together are
 spread over those who wait."""
+CORES_PER_GPU = 8
+"""So many cores come with a GPU, as far as limits and use go."""
+
+
+def counts_as(kind: str | None, cpus: int) -> int:
+    """How many devices one of so many cores counts as, for `max_devices` and for use."""
+    return math.ceil(cpus / CORES_PER_GPU) if kind == "cuda" else cpus
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +58,7 @@ def in_turn(
         lines[job.owner].append(job)
     counted: Counter[str] = Counter()
     for job in running:
-        counted[job.owner] += job.held.total()
+        counted[job.owner] += job.held_weight
 
     def turn(owner: str) -> tuple[int, float, int, str]:
         job, account = lines[owner][0], accounts.get(owner, NEW_ACCOUNT)
@@ -78,15 +89,16 @@ def in_turn(
         owner = taken[-1]
         job = lines[owner].popleft()
         yield job
-        counted[owner] += job.min_count
+        counted[owner] += job.min_weight
         if lines[owner]:
             heapq.heappush(turns, turn(owner))
 
 
 def quota_reason(job: "Demand", max_devices: int) -> str:
     limit = f"{job.owner}'s max_devices of {max_devices}"
-    if job.min_count > max_devices:
-        return f"waiting for a higher limit: it needs {job.min_count}, which is more than {limit}"
+    if job.min_weight > max_devices:
+        needs = f"{job.min_weight}{' with its cores' if job.shape.weight > 1 else ''}"
+        return f"waiting for a higher limit: it needs {needs}, which is more than {limit}"
     return f"waiting for room in {limit}, which their other jobs take up"
 
 
@@ -100,25 +112,26 @@ class Quotas:
         self._coming_free: Counter[str] = Counter()
         for job in running:
             self._holders[job.owner].append(job)
-            self._claimed[job.owner] += job.held.total()
+            self._claimed[job.owner] += job.held_weight
 
-    def allowed(self, owner: str, wanted: int) -> int:
-        """How many of `wanted` further devices the owner may have."""
-        if owner not in self._limits:
+    def allowed(self, job: "Demand", wanted: int) -> int:
+        """How many of `wanted` further devices the job may have."""
+        if job.owner not in self._limits:
             return wanted
-        return max(min(wanted, self._limits[owner] - self._claimed[owner]), 0)
+        left = self._limits[job.owner] - self._claimed[job.owner]
+        return max(min(wanted, left // job.shape.weight), 0)
 
-    def claim(self, owner: str, devices: int) -> None:
+    def claim(self, job: "Demand", devices: int) -> None:
         """Also for a job that waits, or its owner's later, smaller jobs would starve it."""
-        self._claimed[owner] += devices
+        self._claimed[job.owner] += devices * job.shape.weight
 
     def hold_back(self, job: "Demand") -> tuple[str, list["Demand"]]:
         """For a job past the limit: why it waits, and its owner's jobs that make way for it."""
         owner, limit = job.owner, self._limits[job.owner]
         reason = quota_reason(job, limit)
-        if job.min_count > limit:
+        if job.min_weight > limit:
             return reason, []
-        self.claim(owner, job.min_count)
+        self.claim(job, job.min_count)
         excess = self._claimed[owner] - self._coming_free[owner] - limit
         able = [
             each for each in self._holders[owner] if each.leaving or each.priority < job.priority
@@ -127,10 +140,10 @@ class Quotas:
         for holder in sorted(able, key=lambda each: (not each.leaving, each.priority, -each.order)):
             if excess > 0:
                 needed.append(holder)
-                excess -= holder.held.total()
+                excess -= holder.held_weight
         if excess > 0:
             return reason, []
         for holder in needed:
             self._holders[owner].remove(holder)
-            self._coming_free[owner] += holder.held.total()
+            self._coming_free[owner] += holder.held_weight
         return reason, needed

@@ -7,7 +7,14 @@ from functools import cache
 
 from trainshed_core.config.job import Devices
 from trainshed_core.schemas.cluster import Cluster, DeviceKind
-from trainshed_service.scheduler.fair_share import NEW_ACCOUNT, Account, Accounts, Quotas, in_turn
+from trainshed_service.scheduler.fair_share import (
+    NEW_ACCOUNT,
+    Account,
+    Accounts,
+    Quotas,
+    counts_as,
+    in_turn,
+)
 
 MAX_WANTED = 4
 MAX_PLACE = 50
@@ -24,6 +31,11 @@ class Shape:
     @property
     def gpus(self) -> int:
         return 1 if self.kind == "cuda" else 0
+
+    @property
+    def weight(self) -> int:
+        """How many devices it counts as, for its user's limit and use."""
+        return counts_as(self.kind, self.cpus)
 
     def fits(self, cpus: int, gpus: int) -> int:
         """How many such devices these resources make."""
@@ -75,6 +87,14 @@ class Demand:
     owner: str = ""
     is_trial: bool = False
     submitted_at: int = 0
+
+    @property
+    def min_weight(self) -> int:
+        return self.min_count * self.shape.weight
+
+    @property
+    def held_weight(self) -> int:
+        return self.held.total() * self.shape.weight
 
 
 @dataclass(slots=True)
@@ -188,7 +208,7 @@ def plan(
     reserved_for: dict[Shape, str] = {}  # The first job to reserve idle devices of each shape.
     place = 0
     for job in in_turn(queued, running, accounts):
-        allowed = quotas.allowed(job.owner, job.count)
+        allowed = quotas.allowed(job, job.count)
         if job.min_count <= allowed < job.count:
             job = replace(job, count=allowed)
         if why := too_large(job.shape, job.min_count):
@@ -200,11 +220,11 @@ def plan(
             continue
         elif job.shape not in exhausted and (count := _starts_on(job, holders, rooms)):
             result.start[job.job_id] = _take(job.shape, count, rooms)
-            quotas.claim(job.owner, count)
+            quotas.claim(job, count)
             continue
         else:
             place += 1
-            quotas.claim(job.owner, job.min_count)
+            quotas.claim(job, job.min_count)
             account = accounts.get(job.owner, NEW_ACCOUNT)
             result.wait[job.job_id] = wait_reason(job, account, place, reserved_for.get(job.shape))
             if job.shape not in exhausted:
@@ -221,10 +241,10 @@ def plan(
 def _grow(holders: list[Demand], rooms: Rooms, quotas: Quotas, result: Plan) -> None:
     """Give what no queued job has taken or reserved to elastic jobs."""
     for job in sorted(holders, key=lambda job: (-job.priority, job.order)):
-        if missing := quotas.allowed(job.owner, job.count - job.held.total()):
+        if missing := quotas.allowed(job, job.count - job.held.total()):
             if more := min(missing, _fits(job.shape, rooms)):
                 _take(job.shape, more, rooms)
-                quotas.claim(job.owner, more)
+                quotas.claim(job, more)
                 if not job.leaving:
                     size = job.shape.describe(job.held.total() + more)
                     result.suspend[job.job_id] = f"growing to {size}"

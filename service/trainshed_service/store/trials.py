@@ -22,6 +22,7 @@ from sqlalchemy import (
 from trainshed_core.config.job import Devices
 from trainshed_core.config.sweep import SweepSettings
 from trainshed_core.schemas.jobs import ENDED, Result, State
+from trainshed_core.schemas.service import Role
 from trainshed_core.schemas.sweeps import TrialState
 from trainshed_service.errors import Conflict, NotFound
 from trainshed_service.store import clock
@@ -94,7 +95,8 @@ class Standing:
     name: str
     owner: str
     max_devices: int | None
-    """Its owner's."""
+    role: Role | None
+    """Both are its owner's, who has no role once removed."""
     state: State
     reason: str
     pausing: bool
@@ -115,6 +117,7 @@ class Standing:
 _KEYS_OF_START = ("init_from", "init_from.job", "init_from.checkpoint")
 _ROW = select(sweeps).where(sweeps.c.id == bindparam("id"))
 _HELD_ROW = _ROW.with_for_update()
+_OWNER = select(users.c.max_devices, users.c.role).where(users.c.name == bindparam("name"))
 _OF_SWEEP = trials.c.sweep == bindparam("key")
 _LAST_NUMBER = select(func.max(trials.c.number)).where(_OF_SWEEP)
 _HAS_VALUE = select(
@@ -245,13 +248,12 @@ class TrialStore:
             mine = {"key": row.key}
             has_value = bool(connection.scalar(_HAS_VALUE, mine))
             open_rows = sorted(connection.execute(_OPEN, mine), key=lambda each: each.number)
+            owner = connection.execute(_OWNER, {"name": row.owner}).one()
             copied = ("id", "key", "name", "reason", "pausing", "insists", "trials", "parallel")
             return Standing(
                 **{name: getattr(row, name) for name in copied},
                 owner=row.owner,
-                max_devices=connection.scalar(
-                    select(users.c.max_devices).where(users.c.name == row.owner)
-                ),
+                **owner._asdict(),
                 state=State(row.state),
                 config=row.config,
                 settings=SweepSettings.model_validate(row.config["sweep"]),

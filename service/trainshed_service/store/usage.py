@@ -5,12 +5,13 @@ and at the attempt's end, so that a user's jobs do not queue for one row.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, func, select, update
+from sqlalchemy import Connection, Row, bindparam, select, update
 
 from trainshed_core.schemas.jobs import ACTIVE
+from trainshed_service.scheduler.fair_share import counts_as
 from trainshed_service.store import clock
 from trainshed_service.store.tables.jobs import jobs
 from trainshed_service.store.tables.users import users
@@ -21,9 +22,9 @@ HALF_LIFE_SECONDS = 3600
 UserRow = Row[*tuple[Any, ...]]
 
 _OWING = jobs.c.key.in_(bindparam("keys", expanding=True)) & (jobs.c.uncharged_milliseconds > 0)
-_OWED = (
-    select(jobs.c.owner, func.sum(jobs.c.uncharged_milliseconds)).where(_OWING).group_by("owner")
-)
+_WEIGHED = jobs.c["owner", "device_kind", "config"]
+_OWED = select(*_WEIGHED, jobs.c.uncharged_milliseconds).where(_OWING)
+_HELD = select(*_WEIGHED, jobs.c.devices).where(jobs.c.state.in_(ACTIVE))
 _CLEAR = update(jobs).where(_OWING).values(uncharged_milliseconds=0)
 _HELD_USERS = (
     select(users)
@@ -40,13 +41,13 @@ def charge(connection: Connection, job_keys: Sequence[int]) -> None:
 
     The caller holds the jobs' rows. Whoever needs both takes jobs' rows before users'.
     """
-    milliseconds = dict(connection.execute(_OWED, {"keys": job_keys}).all())
+    milliseconds = _by_owner(connection.execute(_OWED, {"keys": job_keys}))
     if not milliseconds:
         return
     connection.execute(_CLEAR, {"keys": job_keys})
     now = clock.now()
     for user in connection.execute(_HELD_USERS, {"names": list(milliseconds)}).all():
-        seconds = int(milliseconds[user.name]) / 1000
+        seconds = milliseconds[user.name] / 1000
         values = {
             "device_seconds": user.device_seconds + seconds,
             "recent_seconds": recent_seconds(user, now) + seconds,
@@ -61,8 +62,15 @@ def recent_seconds(user: UserRow, now: int) -> float:
 
 
 def devices_held(connection: Connection) -> Counter[str]:
-    held = select(jobs.c.owner, func.sum(jobs.c.devices)).where(jobs.c.state.in_(ACTIVE))
-    return Counter(dict(connection.execute(held.group_by(jobs.c.owner)).all()))
+    return _by_owner(connection.execute(_HELD))
+
+
+def _by_owner(rows: Iterable[Sequence[Any]]) -> Counter[str]:
+    """Add up jobs' devices or device time, where a device of many cores counts as several."""
+    totals: Counter[str] = Counter()
+    for owner, kind, config, amount in rows:
+        totals[owner] += amount * counts_as(kind, config["devices"].get("cpus_per_device", 1))
+    return totals
 
 
 def within_max_priority(connection: Connection, owner: str, priority: int) -> int:

@@ -26,6 +26,8 @@ from trainshed_service.store.tokens import TokenStore, add_token, user_row
 from trainshed_service.store.usage import UserRow, devices_held, recent_seconds
 
 MAX_USERS = 10_000
+MEMBER_PRIORITY = 0
+"""A new member's `max_priority`. It is a job's default too, so they preempt no ordinary job."""
 
 _BY_NAME = select(users).order_by(func.lower(users.c.name))
 
@@ -35,13 +37,13 @@ class UserStore:
         self._database = database
         self._changing = token_store.changing
 
-    def create(
-        self, name: str, role: Role, max_devices: int | None, max_priority: int | None
-    ) -> NewUser:
+    def create(self, name: str, role: Role, **limits: int | None) -> NewUser:
+        """`limits` are any of `max_devices` and `max_priority`, where None is no limit."""
         if name.lower() in (SERVICE_USER, READ_TOKEN_USER):
             raise Conflict(f"the name {name} stands for one of the service's tokens; pick another")
         values = {"name": name, "role": role, "created_at": clock.now()}
-        limits = {"max_devices": max_devices, "max_priority": max_priority}
+        if role == Role.MEMBER:
+            limits.setdefault("max_priority", MEMBER_PRIORITY)
         unused = {"device_seconds": 0, "recent_seconds": 0, "charged_at": 0}
         statement = self._database.insert(users).on_conflict_do_nothing().returning(users)
         with self._changing() as connection:
@@ -88,6 +90,9 @@ class UserStore:
         """Set any of `role`, `max_devices` and `max_priority`, which lowers their jobs to it."""
         with self._changing() as connection:
             user = _added_row(connection, name)
+            becomes_member = changes.get("role") == Role.MEMBER and user.role != Role.MEMBER
+            if becomes_member and user.max_priority is None:
+                changes = {"max_priority": MEMBER_PRIORITY, **changes}
             if (highest := changes.get("max_priority")) is not None:
                 may_run = jobs.c.state.not_in([State.SUCCEEDED, State.CANCELLED])
                 above = select(jobs).where(jobs.c.owner == name, may_run, jobs.c.priority > highest)
@@ -99,7 +104,7 @@ class UserStore:
             return User.model_validate(_described(changed, devices_held(connection)))
 
     def remove(self, name: str) -> None:
-        """Their tokens go. Their jobs stay, and go on under the same limits."""
+        """Their tokens go. Their jobs go on under the same limits, and their sweeps add none."""
         with self._changing() as connection:
             user = _added_row(connection, name)
             connection.execute(update(users).where(users.c.key == user.key), {"role": None})

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from trainshed_core.config.job import Devices
 from trainshed_core.schemas.cluster import Cluster
 from trainshed_core.schemas.jobs import ACTIVE, ENDED, State
+from trainshed_core.schemas.service import Role
 from trainshed_core.schemas.sweeps import TrialState
 from trainshed_service.scheduler.policy import shape_of
 from trainshed_service.store.trials import FIRST_TRIALS, Standing, TrialRecord
@@ -48,6 +49,8 @@ def plan(sweep: Standing, room: int) -> Plan:
         return _ending(sweep, hopeless)
     if sweep.pausing:
         return Plan(sweep.state, sweep.reason) if holds_devices else _PAUSED
+    if left and sweep.role not in (Role.MEMBER, Role.ADMIN):
+        return _without_owner(sweep)
     going = len(states) - states.count(State.PAUSED)
     if sweep.max_devices is not None:  # Trials that only waited would be drawn knowing less.
         room = min(room, max(sweep.max_devices // sweep.devices.count, 1))
@@ -60,6 +63,14 @@ def plan(sweep: Standing, room: int) -> Plan:
 
 
 _PAUSED = Plan(State.PAUSED, "paused by request")
+
+
+def _without_owner(sweep: Standing) -> Plan:
+    """Whoever may submit no job gets no further trial either. Those that they have go on."""
+    why = "its owner is now a viewer" if sweep.role else "its owner was removed"
+    if sweep.open:
+        return Plan(State.RUNNING, f"{why}, so it starts no further trial")
+    return Plan(State.PAUSED if sweep.role else State.CANCELLED, why)
 
 
 def _ending(sweep: Standing, hopeless: bool) -> Plan:

@@ -17,7 +17,7 @@ const ROLES = {
   member: "member: also submits, and steers their own",
   admin: "admin: may do everything",
 };
-const NEW_USER = { role: "member", max_devices: null, max_priority: null };
+const NEW_USER = { role: "member", max_devices: null, max_priority: 0 };
 
 const userPath = (name) => `/v1/users/${encodeURIComponent(name)}`;
 const limit = (number) => number ?? h("span.muted", format.NONE);
@@ -37,7 +37,11 @@ function settingsForm(user) {
     max_devices: read(devices),
     max_priority: read(priority),
   });
+  if (user === NEW_USER) {
+    role.onchange = () => (priority.value = role.value === "member" ? NEW_USER.max_priority : "");
+  }
   return {
+    values,
     fields: [
       field("Role", role),
       field("Max devices", devices, "The most that their jobs hold at once."),
@@ -49,14 +53,14 @@ function settingsForm(user) {
 
 async function add() {
   const name = h("input", { required: true, maxlength: 64, autocapitalize: "none" });
-  const { fields, changes } = settingsForm(NEW_USER);
+  const { fields, values } = settingsForm(NEW_USER);
   let added = null;
   await dialog({
     title: "Add a user",
     body: [field("Name", name, "Letters, digits and . _ @ -"), fields],
     confirm: "Add the user",
     action: async () => {
-      added = await send("POST", "/v1/users", { name: name.value.trim(), ...changes() });
+      added = await send("POST", "/v1/users", { name: name.value.trim(), ...values() });
     },
   });
   if (added) await showSecret(added.name, added.token);
