@@ -83,15 +83,29 @@ def test_a_job_too_large_for_today_waits_and_blocks_nobody(cluster):
 def test_a_job_shrinks_when_a_node_dies_and_grows_when_it_returns(
     cluster, one_device_curve, tmp_path
 ):
+    """The dashboard shows each step."""
     job_id = waiting_job(cluster, tmp_path / "gate", min_count=1)
-    worker = cluster.worker_of(job_id, rank=1)
-    worker.kill()
-    cluster.wait_for_devices(job_id, 1)
-    cluster.start_worker(worker.name)
-    cluster.wait_for_devices(job_id, 2)
-    (tmp_path / "gate").touch()
-    assert_whole(cluster.service, job_id, one_device_curve)
-    assert cluster.service.job(job_id)["restarts"] == 1
+    with chromium() as browser:
+        nodes, job = (Tab(browser.new_page(), cluster.service.url) for _ in range(2))
+        nodes.open("/cluster", token=cluster.service.token)
+        job.open(f"/jobs/{job_id}", token=cluster.service.token)
+        expect(nodes.stat("devices")).to_have_text("2 of 2 busy")
+        expect(job.stat("devices")).to_have_text("2")
+
+        worker = cluster.worker_of(job_id, rank=1)
+        worker.kill()
+        cluster.wait_for_devices(job_id, 1)
+        expect(nodes.page.get_by_text(worker.address, exact=True)).to_have_count(0)
+        expect(job.stat("devices")).to_have_text("1")
+        cluster.start_worker(worker.name)
+        expect(job.chart("loss").locator(".legend")).to_contain_text("restart")
+        cluster.wait_for_devices(job_id, 2)
+        (tmp_path / "gate").touch()
+        assert_whole(cluster.service, job_id, one_device_curve)
+        assert cluster.service.job(job_id)["restarts"] == 1
+        expect(job.page.locator(".heading .badge")).to_have_text("succeeded")
+        job.until(lambda: job.lines("loss")[0]["x"] == list(range(EPOCHS * BATCHES)))
+        assert nodes.errors == job.errors == []
 
 
 def test_a_node_whose_ray_must_start_again_lets_its_job_checkpoint(
@@ -104,27 +118,6 @@ def test_a_node_whose_ray_must_start_again_lets_its_job_checkpoint(
     timeline = cluster.service.get(f"/v1/jobs/{job_id}/timeline")["timeline"]
     assert "machine is shutting down" in [entry["reason"] for entry in timeline]
     assert "failure" not in [entry["kind"] for entry in timeline]
-
-
-def test_the_dashboard_shows_a_lost_node_and_the_restart(cluster, tmp_path):
-    job_id = waiting_job(cluster, tmp_path / "gate", min_count=1)
-    with chromium() as browser:
-        nodes, job = (Tab(browser.new_page(), cluster.service.url) for _ in range(2))
-        nodes.open("/cluster", token=cluster.service.token)
-        job.open(f"/jobs/{job_id}", token=cluster.service.token)
-        expect(nodes.stat("devices")).to_have_text("2 of 2 busy")
-        expect(job.stat("devices")).to_have_text("2")
-
-        worker = cluster.worker_of(job_id, rank=1)
-        worker.kill()
-        expect(nodes.page.get_by_text(worker.address, exact=True)).to_have_count(0)
-        expect(job.stat("devices")).to_have_text("1")
-        expect(job.chart("loss").locator(".legend")).to_contain_text("restart")
-        (tmp_path / "gate").touch()
-        expect(job.page.locator(".heading .badge")).to_have_text("succeeded")
-        cluster.start_worker(worker.name)
-        job.until(lambda: job.lines("loss")[0]["x"] == list(range(EPOCHS * BATCHES)))
-        assert nodes.errors == job.errors == []
 
 
 def test_the_late_events_of_a_node_that_was_cut_off_never_show(cluster, one_device_curve, tmp_path):
