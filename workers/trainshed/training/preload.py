@@ -1,5 +1,6 @@
 """Imports and warms what attempts need, once, in the process that forks them."""
 
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -32,3 +33,9 @@ def preload() -> None:
     if not torch.backends.cuda.is_built():  # There, both of these ask the driver for its devices.
         loss.backward()
         optimizer.step()
+
+
+def preload_for_metrics() -> None:
+    """Where `preload` had to leave torchmetrics out, import its slowest dependency, if any."""
+    with suppress(Exception):  # It is optional. If it is broken, the job's import will say so.
+        import_module("scipy.signal")
