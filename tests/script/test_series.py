@@ -8,6 +8,7 @@ from trainshed.script.printed import PrintedSeries
 from trainshed.script.state import Clock
 from trainshed_core.config.script import Script
 from trainshed_core.events import Media
+from trainshed_core.protocol import Progress
 
 
 def read(metrics, *chunks):
@@ -47,6 +48,15 @@ def test_validation_belongs_to_the_last_update():
         "score": {"pattern": r"score (\S+)", "operation": "training_validation"},
     }
     assert read(metrics, "step 40: 2\nscore 9\n") == [("loss", 40, 2), ("score", 40, 9)]
+
+
+def test_a_series_that_is_printed_seldom_sets_nothing_back(run):
+    metrics = {name: rf"{name} (\S+)" for name in ("loss", "mean")}
+    metrics["score"] = {"pattern": r"score (\S+)", "operation": "training_validation"}
+    source = r"print('loss 1\n' * 5 + 'mean 1\nscore 9')"
+    result = run(source, script={"metrics": metrics}).finished()
+    assert [event.at.iteration for event in result.events_of(0)] == [0, 1, 2, 3, 4, 0, 4]
+    assert result.of(Progress)[-1].at.iteration == 4
 
 
 def test_what_a_subprocess_prints_and_the_last_open_line_count(run):

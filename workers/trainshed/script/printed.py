@@ -57,8 +57,11 @@ class PrintedSeries:
             if is_repeat:
                 continue
             if iteration is None and operation is Operation.TRAINING:
+                # A series that is printed less often must not set the clock back.
                 iteration = self.clock.count(name)
-            epoch, iteration = self.clock.place(name, iteration, epoch)
+                epoch, _ = self.clock.place(name, max(iteration, self.clock.iteration or 0), epoch)
+            else:
+                epoch, iteration = self.clock.place(name, iteration, epoch)
             self.unmatched.discard(name)
             yield name, value, At(epoch, iteration, self._rank, operation=operation)
 

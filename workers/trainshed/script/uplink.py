@@ -22,7 +22,7 @@ class Uplink:
         self.events = 0
         self.media = 0
         self.at = at
-        """Where the newest training event belongs."""
+        """How far the script has got, by its training events."""
         self.logged_names: set[str] = set()
         """The series that the script has logged by its own calls."""
         self.validation: dict[str, Sums] = {}
@@ -56,7 +56,9 @@ class Uplink:
         validates = [op is Operation.TRAINING_VALIDATION for _, op in batch.series]
         leading, validated = (rows[np.array(mask)[rows["series"]]] for mask in (leads, validates))
         for epoch, iteration in leading[-1:][["epoch", "iteration"]].tolist():
-            self.at = self.at.copy(epoch=epoch, iteration=iteration)
+            # Without calls, each series counts for itself, and the job is as far as the furthest.
+            furthest = max(int(leading["iteration"].max()), self.at.iteration)
+            self.at = self.at.copy(epoch=epoch, iteration=iteration if logged else furthest)
         columns = ["series", "iteration", "value", "weight"]
         for series, iteration, value, weight in validated[columns].tolist():
             name = batch.series[series][0]
