@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import mmap
 import os
 import secrets
 import weakref
@@ -21,7 +20,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from trainshed.device.artifacts import sha256_of
-from trainshed.training.checkpoints.buffers import Buffers
+from trainshed.training.checkpoints.buffers import Buffer, Buffers
 from trainshed.training.tensors import is_ordinary, local_shard, own_rows
 from trainshed_core.protocol import AttemptSpec, FileInfo
 from trainshed_core.storage import link_or_copy
@@ -49,7 +48,7 @@ _COMPARED_BYTES = 256 << 10
 class StagedFile:
     """A file's bytes, which never change. They are in memory until the writer has saved them."""
 
-    def __init__(self, size: int, memory: bytes | bytearray | mmap.mmap | None, path: Path | None):
+    def __init__(self, size: int, memory: bytes | Buffer | None, path: Path | None):
         """With both, `path` is where a link to the file stays for as long as this object does."""
         self.size, self._memory, self._path = size, memory, path
         self._sha256: str | None = None
@@ -85,7 +84,7 @@ class StagedFile:
             return False
         if (memory := self._memory) is not None:
             return all(
-                memory[start : start + len(piece)].startswith(piece)
+                bytes(memory[start : start + len(piece)]).startswith(piece)
                 for start, piece in _pieces(header, tensors)
             )
         assert self._path is not None
