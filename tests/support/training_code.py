@@ -21,7 +21,7 @@ from trainshed.training import kernels
 from trainshed.training.reducers import all_reduce, choose, fsdp
 
 FEATURES, CLASSES, TOKENS = 12, 3, 11
-HOOKS = [name for name in vars(Listener) if name.startswith("on_") and name != "on_exception"]
+HOOKS = {name for name in vars(Listener) if name.startswith("on_")} - {"on_exception", "on_resume"}
 
 
 def python(name, **args):
@@ -397,7 +397,8 @@ def with_small_files():
 
 def with_onednn(compiled=False):
     kernels.MIN_PRODUCTS = kernels.MIN_SIDE = 2
-    assert kernels.use_onednn_for_products(compiled=compiled)
+    assert kernels.onednn_is_right()
+    kernels.use_onednn_for_products(compiled=compiled)
 
 
 def note_loaded_modules():

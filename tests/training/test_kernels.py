@@ -9,7 +9,7 @@ def test_a_onednn_operator_that_is_wrong_or_missing_is_not_used(monkeypatch):
 
     for operator in (lambda left, right, bias: left @ right, missing):
         monkeypatch.setattr(kernels, "onednn_product", operator)
-        assert not kernels.use_onednn_for_products()
+        assert not kernels.onednn_is_right()
 
 
 def test_denormals_are_flushed_only_inside():

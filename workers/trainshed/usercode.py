@@ -70,9 +70,11 @@ def add_code(path: str, cache_dir: Path) -> None:
         modules = dict(_modules_in(folder))
         _refuse_ambiguous_imports(code, modules)
         add_relative_pythonpath(folder)
-    for loaded in [name for name in sys.modules if name.partition(".")[0] in modules]:
-        if loaded.partition(".")[0] not in _NEEDED and loaded != "__main__":
-            del sys.modules[loaded]
+    # Going through all loaded modules would copy a thousand pages of the fork server's.
+    for top in [name for name in modules if name in sys.modules]:
+        if top not in _NEEDED and top != "__main__":
+            for loaded in [name for name in sys.modules if name.partition(".")[0] == top]:
+                del sys.modules[loaded]
     _own.folders = dict.fromkeys(modules, folder)
     if code.path.is_dir() and (code.path / "__init__.py").exists():
         _own.folders.setdefault(code.path.name, code.path.parent)  # As when it is uploaded.

@@ -26,6 +26,7 @@ _APART = (
     "PYTHONPATH",
     "PYTHONUNBUFFERED",
     "TORCH_HOME",
+    "TRAINSHED_FAST_PATHS",
 )
 """These are read again in a forked process, or are given effect by other means."""
 

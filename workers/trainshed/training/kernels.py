@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from torch import Tensor
 from trainshed.torch_private import onednn_product
 from trainshed_core.config import JobConfig
 
+FAST_PATHS = "TRAINSHED_FAST_PATHS"
+"""The variable that turns them off, with "0"."""
 MIN_PRODUCTS = 2**23
 """Multiplications in a matrix product, below which oneDNN's set-up costs more than it saves."""
 MIN_SIDE = 16
@@ -33,7 +35,7 @@ _overrides: list[torch.library.Library] = []
 
 
 def fast_paths_allowed() -> bool:
-    return os.environ.get("TRAINSHED_FAST_PATHS") != "0"
+    return os.environ.get(FAST_PATHS) != "0"
 
 
 def tune_process(config: JobConfig, device: torch.device) -> None:
@@ -54,8 +56,13 @@ def tune_process(config: JobConfig, device: torch.device) -> None:
         shards_in_heap = config.sharding == "fsdp" and device.type == "cpu"
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20 if shards_in_heap else 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
-    if device.type == "cpu" and _blas_is_slow():
+    if device.type == "cpu" and onednn_is_faster():
         use_onednn_for_products(compiled=config.compile)
+
+
+@cache
+def onednn_is_faster() -> bool:
+    return _blas_is_slow() and onednn_is_right()
 
 
 def _blas_is_slow() -> bool:
@@ -68,19 +75,18 @@ def _blas_is_slow() -> bool:
     return processors.exists() and "AuthenticAMD" in processors.read_text()
 
 
-def use_onednn_for_products(*, compiled: bool = False) -> bool:
-    """Route large fp32 matrix products through oneDNN, in every layer and in the backward pass.
-
-    Its operator is private to torch, so it is used only after it has got a known product right.
-    """
+def onednn_is_right() -> bool:
+    """Its operator is private to torch, so it is used only if it gets a known product right."""
     left, right = torch.arange(6.0).view(2, 3), torch.arange(12.0).view(3, 4)
     try:
-        if not torch.equal(
-            onednn_product(left, right, right[0]), torch.addmm(right[0], left, right)
-        ):
-            return False
+        product = onednn_product(left, right, right[0])
     except (AttributeError, RuntimeError, TypeError):
         return False
+    return torch.equal(product, torch.addmm(right[0], left, right))
+
+
+def use_onednn_for_products(*, compiled: bool) -> None:
+    """Route large fp32 matrix products through oneDNN, in every layer and in the backward pass."""
     # Compiled code calls the operators that write to a buffer of its own.
     overload, kernel = (".out", _filling) if compiled else ("", _returning)
     library = torch.library.Library("aten", "IMPL")
@@ -89,7 +95,6 @@ def use_onednn_for_products(*, compiled: bool = False) -> bool:
             torchs = torch.library.get_kernel(f"aten::{name}{overload}", "CPU")
             library.impl(name + overload, partial(kernel, product, torchs), "CPU", with_keyset=True)
     _overrides.append(library)
-    return True
 
 
 def _pays(left: Tensor, right: Tensor) -> bool:

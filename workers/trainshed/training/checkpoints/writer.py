@@ -43,6 +43,7 @@ class Writer:
 
     def finish(self) -> None:
         """Call it before the outcome is sent. Raises what a write raised."""
+        self._thread.shutdown()
         self.wait()
         self._inputs.wait()
 
