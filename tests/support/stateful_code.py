@@ -75,3 +75,15 @@ class Shuffles(nn.Linear):
 def normalised():
     """Its `weight` starts as a view of the trained one, and each forward pass replaces it."""
     return nn.utils.spectral_norm(nn.Linear(FEATURES, CLASSES))
+
+
+class HooksItself(nn.Linear):
+    def __init__(self):
+        super().__init__(FEATURES, CLASSES)
+        self.is_ready = False
+
+    def forward(self, x):
+        if not self.is_ready:
+            self.is_ready = True
+            self.weight.register_hook(lambda grad: grad / 2)
+        return super().forward(x)

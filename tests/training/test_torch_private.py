@@ -77,3 +77,11 @@ def test_attention_is_reset_by_its_private_method():
     torch_private.reset_of(attention)()
     assert not attention.in_proj_bias.any()
     assert torch_private.reset_of(nn.ReLU()) is None
+
+
+def test_hooks_are_found_by_kind():
+    layer = nn.Linear(1, 1)
+    handles = layer.register_forward_hook(print), layer.bias.register_hook(print)
+    assert torch_private.hooks_of(layer)["forward hooks"] == {handles[0].id: print}
+    assert torch_private.hooks_of(layer.bias) == {"backward hooks": {handles[1].id: print}}
+    assert "global optimizer pre hooks" in torch_private.global_hooks()

@@ -154,7 +154,7 @@ class Listener:
         on_train_end
 
     A restarted job goes on from its checkpoint and repeats no hook from before it, not even
-    `on_train_start`. Keep what must survive in `state_dict`.
+    `on_train_start`. Keep what must survive in `state_dict`, and see `on_resume`.
 
     An evaluation or inference job calls only the listeners that have it among their `operations`,
     and of the hooks above only those that have nothing to do with epochs and updates.
@@ -183,6 +183,9 @@ class Listener:
         """Called after the epoch's validation."""
 
     def on_train_end(self, run: Run, at: At) -> None: ...
+
+    def on_resume(self, run: Run, at: At) -> None:
+        """The first hook after a restart, once all state is loaded. Register torch hooks again."""
 
     def on_exception(self, run: Run, at: At, error: BaseException) -> None:
         """Called on a rank that is about to fail. It may log, but cannot wait for other ranks."""

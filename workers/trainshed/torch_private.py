@@ -1,6 +1,7 @@
 """Every private name of torch that Trainshed uses, each with a way out for when it is gone."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -56,6 +57,24 @@ def buffer_slots(module: nn.Module) -> dict[str, bool]:
         return {name: name not in transient for name in own["_buffers"].keys()}  # noqa: SIM118
     stored = module.state_dict()
     return {name: name in stored for name, _ in module.named_buffers(recurse=False)}
+
+
+def hooks_of(owner: object) -> dict[str, Mapping[int, Any]]:
+    """By kind, the hooks of a module, an optimizer or a tensor. Empty if they cannot be found."""
+    names = ("_backward_hooks", "_post_accumulate_grad_hooks")
+    return {
+        name.strip("_").replace("_", " "): table
+        for name in (names if isinstance(owner, Tensor) else vars(owner))
+        if name.startswith("_")
+        and name.endswith("_hooks")
+        and isinstance(table := getattr(owner, name, None), dict)
+    }
+
+
+def global_hooks() -> dict[str, Mapping[int, Any]]:
+    """Those for all modules, and for all optimizers."""
+    sources = (sys.modules[kind.__module__] for kind in (nn.Module, torch.optim.Optimizer))
+    return {kind: table for source in sources for kind, table in hooks_of(source).items()}
 
 
 def count_of_writes(tensor: Tensor) -> int:

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from time import perf_counter
 
+from trainshed import generators
 from trainshed.data.base import LocalBatch
 from trainshed.listener import DIVERGENCE_REMEDY, UpdateTime
 from trainshed.task.resolver import TaskResolver
@@ -13,6 +14,7 @@ from trainshed.training.checkpoints.best import Best
 from trainshed.training.checkpoints.checkpointer import Checkpointer
 from trainshed.training.checkpoints.delivery import Delivery
 from trainshed.training.checkpoints.triggers import Triggers
+from trainshed.training.code_edits import CodeEdits
 from trainshed.training.collectives import Collectives
 from trainshed.training.ema import Ema
 from trainshed.training.hooks import Hooks
@@ -50,6 +52,8 @@ class Loop:
     state: TrainState
     modules: JobModules
     modes: Modes
+    code_edits: CodeEdits | None
+    """None for a job with no code of its own."""
     batches: Batches
     step: TrainStep
     optimizers: Optimizers
@@ -84,7 +88,9 @@ class Loop:
 
     def train(self) -> Finished | Suspended:
         state, config = self.state, self.config
-        if not state.started:
+        if state.started:
+            self._resume()
+        else:
             self._start()
         self._restart_clock()
         while True:
@@ -116,6 +122,17 @@ class Loop:
         self.hooks.call_hook("on_train_start", self._coming())
         self.modes.keep_for_all_epochs()
 
+    def _resume(self) -> None:
+        with generators.preserved(self._run.device):
+            self.hooks.call(self.hooks.find("on_resume"))
+        if self.code_edits:
+            self.code_edits.look()
+
+    def _expect_code_edits(self) -> None:
+        """Call after the model has run, since it may make some of them itself."""
+        if self.code_edits:
+            self.code_edits.expect_all_back()
+
     def _sanity_check(self, validator: Validator) -> None:
         if JobCode.of(self.config).anywhere:
             with self.modules.untouched():
@@ -146,6 +163,9 @@ class Loop:
             at.iteration, self.signals.scale_for(at) * state.listener_scale
         )
         self.step(local)
+        if is_first := state.iteration == self._first_iteration:
+            self._expect_code_edits()
+            self.checkpointer.prepare(self.optimizers.tensors())
         if self.local_steps:
             self.local_steps.updates_apart += 1
         else:
@@ -168,7 +188,7 @@ class Loop:
         self._restart_clock()
         self.triggers.after_update()
         self.report()
-        if state.iteration == self._first_iteration + 1:
+        if is_first:
             self.reporter.hurry()
 
     def _next_batch(self) -> LocalBatch | None:
@@ -215,6 +235,7 @@ class Loop:
             swapped = self.delivery.has_been_edited()
             with self.ema.applied():
                 scores = validator.score(at, may_suspend=not swapped)
+                self._expect_code_edits()
                 self.replicas.sync_buffers()
                 self.delivery.keep_validated()
             state.metrics = scores.metrics
@@ -280,6 +301,7 @@ class Loop:
             scores = validator.score(
                 at.copy(operation=validator.operation), quiet=True, may_suspend=False
             )
+            self._expect_code_edits()
         self.state.metrics = scores.metrics
         self.triggers.is_best |= self.best.improved_by_rescoring()
         self._run.at, self._run.muted = at, False

@@ -20,7 +20,8 @@ from trainshed.training.modules import JobModules
 from trainshed.training.tensors import overlapping
 from trainshed_core.errors import JobError
 
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_NEVER_STORED = frozenset([*vars(nn.Module()), "_output_capturing_hooks_installed"])
+"""What every module has, and the flag without which transformers registers its hooks again."""
 
 _Change = tuple[Encoded, bool]
 """An attribute's value, and whether it is the factory's object, changed in place."""
@@ -108,6 +109,6 @@ class ModuleState:
 def _attributes(holder: object) -> dict[str, Any]:
     if not isinstance(holder, nn.Module):
         return vars(holder)
-    own = {key: value for key, value in vars(holder).items() if key not in _OF_EVERY_MODULE}
+    own = {key: value for key, value in vars(holder).items() if key not in _NEVER_STORED}
     transient = (name for name, persistent in buffer_slots(holder).items() if not persistent)
     return own | {name: getattr(holder, name) for name in transient}

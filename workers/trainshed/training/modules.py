@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainshed.torch_private import buffer_slots
+from trainshed.torch_private import buffer_slots, hooks_of
 from trainshed.training.attributes import decode, encode, is_generator, is_of_job_code, refill
 from trainshed.training.tensors import is_ordinary, local_shard
 
@@ -78,6 +78,7 @@ class JobModules:
         tensors = {x for x in values if is_ordinary(x)}
         for _, root in self._roots():
             tensors.update(root.parameters(), root.buffers())
+        hooks = [(x, {n for table in hooks_of(x).values() for n in table}) for x in tensors]
         with torch.no_grad():
             contents = [
                 (tensor, tensor.data, local.to("cpu", copy=True))
@@ -90,6 +91,9 @@ class JobModules:
             for container, saved in (*attributes, *containers):
                 if not _same_items(container, saved):
                     refill(container, saved)
+            for tensor, kept in hooks:
+                for table in hooks_of(tensor).values():
+                    refill(table, {number: table[number] for number in table if number in kept})
             for generator, state in generators:
                 decode(state, generator, torch.device("cpu"))
             with torch.no_grad():

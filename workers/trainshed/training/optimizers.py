@@ -1,7 +1,9 @@
 """All of a job's optimizers, kept in step with a model that job code may change."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+from torch import Tensor
 
 from trainshed.components.base import OptimizerPlan
 from trainshed.training.modules import JobModules
@@ -110,6 +112,14 @@ class Optimizers:
         """Call after an update, for its rates by series."""
         rates = (each.groups.rates_used() for each in self.by_name.values())
         return {series: rate for found in rates for series, rate in found.items()}
+
+    def tensors(self) -> Iterator[Tensor]:
+        """The trained weights, and the optimizers' state for them."""
+        for each in self.by_name.values():
+            yield from each.reducer.parameters.values()
+            for state in each.optimizer.state.values():
+                if isinstance(state, dict):
+                    yield from (value for value in state.values() if isinstance(value, Tensor))
 
     def state_dict(self) -> dict[str, Any]:
         self.follow_model("a checkpoint")

@@ -1,6 +1,7 @@
 """One iteration's training: the default step, and the running of a job's own."""
 
-from typing import Any, Protocol, SupportsFloat
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, SupportsFloat
 
 import torch
 
@@ -20,27 +21,34 @@ from trainshed_core.at import Frame
 from trainshed_core.errors import JobError, did_you_mean
 
 
-class TrainStep(Protocol):
+class StepParts(NamedTuple):
+    hooks: Hooks
+    forward: Forward
+    optimizers: Optimizers
+    batches: Batches
+    record: LossRecord
+    collectives: Collectives
+    """The ranks that share each gradient."""
+
+
+class TrainStep(ABC):
+    def __init__(self, parts: StepParts) -> None:
+        self._hooks, self._run, self._forward = parts.hooks, parts.hooks.run, parts.forward
+        self._optimizers, self._batches = parts.optimizers, parts.batches
+        self._record, self._collectives = parts.record, parts.collectives
+        self._before_update = parts.hooks.find("on_before_update")
+
+    @abstractmethod
     def __call__(self, local: LocalBatch) -> None:
         """Update the weights from this rank's rows. Every rank must call it, even with none."""
 
 
-class DefaultStep:
+class DefaultStep(TrainStep):
     """Forward, backward and one step of the optimizer, over this rank's micro-batches."""
 
-    def __init__(
-        self,
-        hooks: Hooks,
-        forward: Forward,
-        optimizers: Optimizers,
-        batches: Batches,
-        record: LossRecord,
-        collectives: Collectives,
-    ) -> None:
-        self._hooks, self._run, self._forward = hooks, hooks.run, forward
-        self._optimizers, self._optimizer = optimizers, optimizers.first
-        self._batches, self._record, self._collectives = batches, record, collectives
-        self._before_update = hooks.find("on_before_update")
+    def __init__(self, parts: StepParts) -> None:
+        super().__init__(parts)
+        self._optimizer = parts.optimizers.first
         self._terms_ahead: int | None = None
         """How many terms are weighed before the backward pass; None before the first update."""
 
@@ -114,23 +122,12 @@ def _objective(
     return sum(parts[1:], parts[0])
 
 
-class OwnStep:
+class OwnStep(TrainStep):
     """Calls a job's `Step`, and carries out its calls of `run.optimize`."""
 
-    def __init__(
-        self,
-        step: Step,
-        hooks: Hooks,
-        forward: Forward,
-        optimizers: Optimizers,
-        batches: Batches,
-        record: LossRecord,
-        collectives: Collectives,
-    ) -> None:
-        self._step, self._hooks, self._run, self._forward = step, hooks, hooks.run, forward
-        self._optimizers, self._batches = optimizers, batches
-        self._record, self._collectives = record, collectives
-        self._before_update = hooks.find("on_before_update")
+    def __init__(self, step: Step, parts: StepParts) -> None:
+        super().__init__(parts)
+        self._step = step
 
     def __call__(self, local: LocalBatch) -> None:
         run = self._run

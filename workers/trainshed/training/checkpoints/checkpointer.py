@@ -1,5 +1,6 @@
 """Takes checkpoints."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,12 @@ class Checkpointer:
         self._reporter, self._writer = reporter, writer
         self._number = 0
         self._infinite_at_start = self._not_finite()
+
+    def prepare(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Get memory ready for this rank's share of these, while training goes on."""
+        is_first = self._collectives.rank == 0
+        own = (local_shard(t.detach()) for t in tensors if is_first or isinstance(t, DTensor))
+        self._stager.buffers.reserve(sum(t.numel() * t.itemsize for t in own))
 
     def take(self, at: At, *, even_if_diverged: bool = False) -> bool:
         """Every rank must call it. Takes none and returns False if the weights have diverged."""
