@@ -5,11 +5,12 @@ its only way to the store, so it cannot leave its permission out.
 """
 
 import asyncio
+import threading
 from collections.abc import Callable, Hashable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, TypeVar
 
-from anyio import CapacityLimiter, to_thread
 from fastapi import Depends, Path, Query, Request
 from fastapi.openapi.models import HTTPBearer
 from fastapi.security.base import SecurityBase
@@ -40,8 +41,9 @@ class Api:
     tickets: Tickets = field(default_factory=Tickets)
     cache: BodyCache = field(default_factory=BodyCache)
     metrics: Metrics = field(default_factory=Metrics)
-    _readers: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(READING_THREADS))
-    _waiting: dict[Hashable, asyncio.Task[Any]] = field(default_factory=dict)
+    _readers: Executor = field(default_factory=lambda: ThreadPoolExecutor(READING_THREADS))
+    _waiting: dict[Hashable, asyncio.Future[Any]] = field(default_factory=dict)
+    _joining: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def store(self) -> Store:
@@ -49,7 +51,7 @@ class Api:
 
     async def read(self, query: Callable[[], T]) -> T:
         """Run `query` in the threads kept for reads, which no writer or transfer can hold up."""
-        return await to_thread.run_sync(query, limiter=self._readers)
+        return await asyncio.wrap_future(self._readers.submit(query))
 
     async def read_shared(self, key: Hashable, query: Callable[[], T]) -> T:
         """As `read`, but requests with the same `key` join one query, until that begins.
@@ -59,13 +61,14 @@ class Api:
         """
 
         def begin() -> T:
-            del self._waiting[key]
+            with self._joining:
+                del self._waiting[key]
             return query()
 
-        task: asyncio.Task[T] | None = self._waiting.get(key)
-        if task is None:
-            task = self._waiting[key] = asyncio.create_task(self.read(begin))
-        return await asyncio.shield(task)
+        with self._joining:
+            if (answer := self._waiting.get(key)) is None:
+                answer = self._waiting[key] = asyncio.wrap_future(self._readers.submit(begin))
+        return await asyncio.shield(answer)
 
     def changed(self, job_id: str) -> None:
         self.backend.scheduler.wake(job_id)
