@@ -7,7 +7,7 @@ busy processes on two cores would measure only the kernel's queue.
 
 Once a second, each dashboard asks for its job and then for the loss curve, with the calls, ETags
 and compression that the page uses, on a connection of its own. The dashboards are spread evenly
-over the second, and differ in how many points they ask for, as windows of different widths do.
+over the second, and their charts are from 800 to 2,000 pixels wide.
 
 A request is timed until its last byte. A refresh is timed from when it was due, so a slow service
 cannot hide behind requests that went out late. The load comes from one aiohttp thread on the same
@@ -15,6 +15,7 @@ cores, which neither unpacks nor parses the answers. Its delays count against th
 """
 
 import asyncio
+import math
 import time
 from collections import Counter, defaultdict
 
@@ -31,6 +32,11 @@ SECONDS_PER_REPEAT = 7
 UPDATE_SECONDS = 0.05
 
 
+def _points(pixels: int) -> int:
+    """What the page asks for in a chart of this width."""
+    return 1 << round(math.log2(pixels / 2))
+
+
 class Load:
     def __init__(self, service: BenchService, seconds: int) -> None:
         self.service, self.seconds = service, seconds
@@ -41,7 +47,7 @@ class Load:
         began = time.monotonic() + 0.5
         async with asyncio.TaskGroup() as tasks:
             for index, token in enumerate(tokens):
-                job_id, points = job_ids[index % len(job_ids)], 400 + index % 7 * 100
+                job_id, points = job_ids[index % len(job_ids)], _points(800 + index % 7 * 200)
                 first_due = began + index / len(tokens)
                 tasks.create_task(self._dashboard(token, job_id, points, first_due))
 

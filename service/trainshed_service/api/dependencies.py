@@ -28,6 +28,8 @@ from trainshed_service.store.store import Store
 
 READING_THREADS = 4
 """Reads mostly compute, so more threads would only fight over the interpreter's lock."""
+POLLING_THREADS = 2
+"""For shared reads. The fewer that run at once, the more requests share each."""
 
 T = TypeVar("T")
 
@@ -42,6 +44,7 @@ class Api:
     cache: BodyCache = field(default_factory=BodyCache)
     metrics: Metrics = field(default_factory=Metrics)
     _readers: Executor = field(default_factory=lambda: ThreadPoolExecutor(READING_THREADS))
+    _pollers: Executor = field(default_factory=lambda: ThreadPoolExecutor(POLLING_THREADS))
     _waiting: dict[Hashable, asyncio.Future[Any]] = field(default_factory=dict)
     _joining: threading.Lock = field(default_factory=threading.Lock)
 
@@ -67,7 +70,7 @@ class Api:
 
         with self._joining:
             if (answer := self._waiting.get(key)) is None:
-                answer = self._waiting[key] = asyncio.wrap_future(self._readers.submit(begin))
+                answer = self._waiting[key] = asyncio.wrap_future(self._pollers.submit(begin))
         return await asyncio.shield(answer)
 
     def changed(self, job_id: str) -> None:

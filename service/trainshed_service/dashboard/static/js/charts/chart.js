@@ -16,6 +16,9 @@ import { MARKS, nonfiniteMarks, toLine } from "./traces.js";
 
 const PIXELS_PER_POINT = 2;
 
+/** A power of two, so that windows of similar widths share the service's cached answers. */
+const pointsFor = (width) => 2 ** Math.round(Math.log2(Math.max(width / PIXELS_PER_POINT, 128)));
+
 const looksSame = (a, b) => ["label", "color", "axis"].every((key) => a[key] === b[key]);
 
 /** The stretch of x to show: the zoom, or else all that there are. */
@@ -61,7 +64,7 @@ export function createChart(title, settings, signal, onRefusal) {
   /** One request brings a series of several jobs, if they need the same iterations. */
   async function fetchGroup([key, group]) {
     const { name, operation, rank } = group[0];
-    const points = Math.max(100, Math.round(element.clientWidth / PIXELS_PER_POINT / 100) * 100);
+    const points = pointsFor(element.clientWidth);
     const query = {
       job: group.map((curve) => curve.job),
       name,
