@@ -48,7 +48,7 @@ class Chaos:
         self.site, self.service = site, site.service
         self.random = random.Random(seed)
         self.open = {}
-        self.checked = 0
+        self.checked = self.cancelled = 0
         self.priority = 0
         self.expected = {}
         self.configs = {}
@@ -112,7 +112,11 @@ class Chaos:
                 self.ask("POST", job_id, "/resume")
             elif job["state"] in ENDED:
                 polled = poller.finish()
-                if job["state"] != "cancelled":
+                if job["state"] == "cancelled":
+                    assert set(polled) <= set(self.expected[kind]["curve"]), self.timeline(job_id)
+                    assert len(set(polled)) == len(polled), self.timeline(job_id)
+                    self.cancelled += 1
+                else:
                     assert self.outcome(job_id) == self.expected[kind], self.timeline(job_id)
                     assert polled == self.expected[kind]["curve"], self.timeline(job_id)
                     self.assert_checkpoints_are_those_listed(job_id)
@@ -298,7 +302,8 @@ def main():
             site.service.run(chaos.config(count=2, seed=0, pause=0))
         chaos.assert_nothing_is_left()
     print(f"{done.total()} faults in {time.monotonic() - began:.0f} s; ", end="")
-    print(f"{chaos.checked} jobs ended as unbroken ones do")
+    print(f"{chaos.checked} jobs ended as unbroken ones do, ", end="")
+    print(f"and {chaos.cancelled} had logged the same until they were cancelled")
 
 
 if __name__ == "__main__":
