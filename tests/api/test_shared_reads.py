@@ -1,26 +1,26 @@
 import asyncio
-import itertools
 import threading
 
-from trainshed_service.api.dependencies import Api
+from trainshed_service.api.dependencies import POLLING_THREADS, Api
 
 
 def test_requests_share_a_query_only_until_it_begins():
-    api, calls = Api(backend=None), itertools.count()
-    begun, may_end = threading.Event(), threading.Event()
+    api, begun, may_end = Api(backend=None), threading.Semaphore(0), threading.Event()
 
     def query():
-        number = next(calls)
-        begun.set()
+        begun.release()
         assert may_end.wait(60)
-        return number
+        return object()
 
     async def ask():
-        early = asyncio.gather(api.read_shared("key", query), api.read_shared("key", query))
-        assert await asyncio.to_thread(begun.wait, 60)
-        late = asyncio.gather(api.read_shared("key", query), api.read_shared("other", query))
+        running = asyncio.gather(*(api.read_shared(key, query) for key in range(POLLING_THREADS)))
+        for _ in range(POLLING_THREADS):
+            assert await asyncio.to_thread(begun.acquire, timeout=60)
+        waiting = asyncio.gather(*(api.read_shared(key, query) for key in (0, 0, "other")))
         await asyncio.sleep(0)
         may_end.set()
-        return await early, sorted(await late)
+        return (await running)[0], *await waiting
 
-    assert asyncio.run(ask()) == ([0, 0], [1, 2])
+    early, late, joined, other = asyncio.run(ask())
+    assert late is joined
+    assert len({early, late, other}) == 3

@@ -71,7 +71,8 @@ class Api:
         with self._joining:
             if (answer := self._waiting.get(key)) is None:
                 answer = self._waiting[key] = asyncio.wrap_future(self._pollers.submit(begin))
-        return await asyncio.shield(answer)
+        shared: T = await asyncio.shield(answer)
+        return shared
 
     def changed(self, job_id: str) -> None:
         self.backend.scheduler.wake(job_id)
