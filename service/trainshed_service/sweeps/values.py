@@ -99,7 +99,8 @@ def _read(
 
 
 def _never_logged(settings: SweepSettings, job: Job) -> str:
-    missing = f'it logged no "{settings.metric}" in {settings.operation}'
+    during = str(settings.operation).removeprefix("training_")
+    missing = f'it logged no "{settings.metric}" in {during}'
     for operation, names in job.latest.items():
         if settings.metric in names and operation != settings.operation:
             return f"{missing}, but did in {operation}; set sweep.operation to that"
