@@ -243,8 +243,10 @@ def test_a_fork_goes_on_as_its_parent_did_and_outlives_it(service, unbroken):
 
 
 def test_the_service_may_be_stopped_killed_or_lose_its_database(tmp_path, postgres, unbroken):
-    with Service(tmp_path, database_url=postgres.create_database()) as service:
-        job_id = service.submit(dawdling(service, attempts=3) | {"max_restarts": 0})
+    """One test, since each start of a service takes seconds."""
+    gate = tmp_path / "gate"
+    with Service(tmp_path / "home", database_url=postgres.create_database()) as service:
+        job_id = service.submit(dawdling(service, attempts=3, gate=str(gate)) | {"max_restarts": 0})
         poller = Poller(service, job_id)
         wait_for_iteration(service, job_id, 23)
         service.stop(signal.SIGTERM)
@@ -252,40 +254,54 @@ def test_the_service_may_be_stopped_killed_or_lose_its_database(tmp_path, postgr
 
         service.start()
         assert poller.rewinds == 0
-        wait_for_iteration(service, job_id, 42)
+        wait_for_iteration(service, job_id, 31)
         service.stop(signal.SIGKILL)
 
+        service.settings["stop_timeout_seconds"] = 1
         service.start()
         wait_until(lambda: service.job(job_id)["attempt"] == 2)
-        wait_for_iteration(service, job_id, 45)
-        postgres.stop()
-        try:
-            stopped_at = time.time()
-            assert service.http.get(f"/v1/jobs/{job_id}").status_code == 503
-            assert service.http.get("/readyz").status_code == 503
-            # The outage is the fault under test, so its length is fixed.
-            time.sleep(30)
-        finally:
-            postgres.start()
-        started_at = time.time()
-        wait_until(lambda: service.http.get(f"/v1/jobs/{job_id}").is_success)
-
+        wait_for_iteration(service, job_id, 31)
+        stopped_at, started_at = train_without_database(service, job_id, postgres, gate)
         assert_same_run(service, job_id, poller, unbroken, attempt=2, restarts=0)
         times = service.get(f"/v1/jobs/{job_id}/history")["time"]
-        during = [t for t in map(seconds, times) if stopped_at < t < started_at]
-        assert len(during) > 10
+        assert len([t for t in map(seconds, times) if stopped_at < t < started_at]) > 10
+
+        deaf, plain = run_scripts_that_take_no_checkpoint(service, tmp_path / "code")
+    assert service.process.returncode == 1
+    assert f"since their last checkpoint: {deaf}, {plain}" in service.log.read_text()
+
+
+def train_without_database(service, job_id, postgres, gate):
+    """Until the scheduler has noticed, and the job has ended two more epochs. Gives the times."""
+    [epochs] = service.home.glob(f"node/attempts/{job_id}-2-*/artifacts/epochs.txt")
+    postgres.stop()
+    try:
+        stopped_at, before = time.time(), len(epochs.read_text().split())
+        assert service.http.get(f"/v1/jobs/{job_id}").status_code == 503
+        assert service.http.get("/readyz").status_code == 503
+        wait_until(lambda: "no job starts until that changes" in service.log.read_text())
+        gate.touch()
+        wait_until(lambda: len(epochs.read_text().split()) >= before + 2)
+        started_at = time.time()
+    finally:
+        postgres.start()
+    wait_until(lambda: service.http.get(f"/v1/jobs/{job_id}").is_success)
+    return stopped_at, started_at
+
+
+def run_scripts_that_take_no_checkpoint(service, folder):
+    """One has called `checkpoint_due()` and hangs, and the other never calls it."""
+    sleep = "import time, trainshed; time.sleep(600)"
+    code = write(folder, deaf=sleep.replace("; ", "; trainshed.checkpoint_due(); "), plain=sleep)
+    with client_of(service) as client:
+        deaf, plain = (
+            client.submit({"code": str(code), "script": {"path": path}}).id
+            for path in ("deaf.py", "plain.py")
+        )
+    wait_until(lambda: service.job(deaf)["pausable"])
+    service.wait(plain, "running")
+    return deaf, plain
 
 
 def seconds(text):
     return datetime.fromisoformat(text).timestamp()
-
-
-def test_a_stop_that_costs_a_job_its_work_exits_with_1(tmp_path):
-    deaf = "import time, trainshed; trainshed.checkpoint_due(); time.sleep(600)"
-    with Service(tmp_path, stop_timeout_seconds=1) as service, client_of(service) as client:
-        code = write(tmp_path / "code", train=deaf)
-        job_id = client.submit({"code": str(code), "script": {"path": "train.py"}}).id
-        wait_until(lambda: service.job(job_id)["pausable"])
-        service.stop(signal.SIGTERM)
-    assert service.process.returncode == 1
-    assert f"since their last checkpoint: {job_id}" in service.log.read_text()
