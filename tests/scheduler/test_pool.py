@@ -8,7 +8,7 @@ import ray
 from tests.support.api import until
 from trainshed_core.protocol import Finished
 from trainshed_service.errors import RayDamaged
-from trainshed_service.scheduler import pool
+from trainshed_service.scheduler import pool, watchdog
 from trainshed_service.scheduler.shared_cluster import SharedCluster
 
 
@@ -54,6 +54,16 @@ def test_devices_that_ray_does_not_grant_cost_no_restart(start_scheduler, monkey
     rig.wait(job_id, "queued", "Ray did not grant")
     fake_ray.grants = True
     rig.wait(job_id, "running")
+
+
+def test_a_hung_job_leaves_a_node_that_has_given_notice(start_scheduler, monkeypatch):
+    monkeypatch.setattr(watchdog, "SUSPEND_SECONDS", 0.1)
+    rig = start_scheduler(nodes={"a": 1, "b": 1})
+    job_id = rig.submit(max_restarts=0)
+    (hung,) = rig.ranks(job_id)
+    hung.obeys = False
+    rig.ray.draining.append(hung.node)
+    assert rig.ranks(job_id, attempt=1)[0].node != hung.node
 
 
 def test_a_job_leaves_a_node_that_has_given_notice(start_scheduler):

@@ -154,24 +154,28 @@ class Scheduler:
 
     async def _steer(self, job: OpenJob, attempt: Attempt) -> None:
         """Make the attempt agree with its row and its nodes."""
-        machines = [self._cluster.machines.get(device.node) for device in attempt.devices]
+        has_lost_node = any(device.node not in self._cluster.machines for device in attempt.devices)
         if job.state not in ACTIVE:
             attempt.abort("stopped by request")
-        elif None in machines and not attempt.training:
+        elif has_lost_node and not attempt.training:
             attempt.abort("a node was lost while the job started")
         elif job.pausing:
             # The reason shows only if the pause is called off before the checkpoint is stored.
             attempt.suspend("resumed before it had paused")
         elif job.stop_reason:
             attempt.stop(job.stop_reason)
-        elif draining := [machine.hostname for machine in machines if machine and machine.draining]:
-            attempt.suspend(f"{draining[0]} is shutting down")
+        elif host := self._draining_host(attempt):
+            attempt.suspend(f"{host} is shutting down")
         elif job.learning_rate_scale != attempt.sent_scale and attempt.training:
             with suppress(NotFound):
                 changes = await asyncio.to_thread(self._store.scale_changes, job.id)
                 if changes and changes[-1].at is None:
                     attempt.command(changes[-1])
                 attempt.sent_scale = changes[-1].scale if changes else 1.0
+
+    def _draining_host(self, attempt: Attempt) -> str | None:
+        machines = (self._cluster.machines.get(device.node) for device in attempt.devices)
+        return next((each.hostname for each in machines if each and each.draining), None)
 
     async def _see_off(self, job: OpenJob, attempt: Attempt, waiter: str | None) -> None:
         """Tell an attempt that is leaving whether anybody waits for that, and its owner too."""
@@ -181,6 +185,8 @@ class Scheduler:
             purpose = f"to make way for job {waiter}"
         elif job.stop_reason and attempt.claim.config.get("script"):
             purpose = "to stop"
+        elif host := self._draining_host(attempt):
+            purpose = f"to leave {host}"
         else:
             purpose = None
         reason = attempt.set_awaited(purpose)
