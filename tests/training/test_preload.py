@@ -3,8 +3,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-
-import torch
+from functools import partial
 
 from tests.support.training_code import job, note_loaded_modules, python
 from trainshed.training import kernels
@@ -24,16 +23,21 @@ def test_job_code_gets_the_loss_monitor_without_torch():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_rehearsal_finishes_and_leaves_nothing_behind(tmp_path, monkeypatch, capsys):
+def rehearse_in(folder):
     def process():
-        return set(threading.enumerate()), dict(os.environ), len(kernels._overrides)
+        return threading.enumerate(), dict(os.environ), len(kernels._overrides)
 
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    before, threads = process(), torch.get_num_threads()
-    outcome = rehearse()
-    torch.set_num_threads(threads)
-    assert outcome == Finished("completed 12 iterations")
-    after = process()
-    assert after[0] <= before[0]
-    assert after[1:] == before[1:]
-    assert (list(tmp_path.iterdir()), capsys.readouterr().out) == ([], "")
+    tempfile.tempdir = str(folder)
+    before = process()
+    assert rehearse() == Finished("completed 12 iterations")
+    # The thread that hashes the inputs is waited for only a few seconds.
+    for thread in threading.enumerate():
+        if thread not in before[0]:
+            thread.join(60)
+    assert process() == before
+    assert list(folder.iterdir()) == []
+
+
+def test_the_rehearsal_finishes_and_leaves_nothing_behind(run, tmp_path):
+    (folder := tmp_path / "temporary").mkdir()
+    run(job(), prepare=partial(rehearse_in, folder)).finished()
