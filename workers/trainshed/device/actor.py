@@ -205,8 +205,6 @@ class DeviceActor:
 
     async def _prepare(self, launch: Launch) -> tuple[ForkServer, Launch]:
         """Install the job's packages, and find or start a fork server that suits it."""
-        if any(each["type"] == "python" for each in launch.spec.config.get("evaluators", ())):
-            self._servers.expect_metrics()
         packages = None
         if pip := launch.spec.config["environment"]["pip"]:
             self._had_fenced_installer = launch.fence is not None

@@ -3,7 +3,6 @@
 It runs as `python -m trainshed.device.forkserver CONTROL LIFELINE STACKS SIGNAL NODE_DIR`, where
 the first three are inherited descriptors. It answers on CONTROL with a frame when it is ready, and
 two for each child: its pid, then its exit code. SIGNAL has a child write its stacks to STACKS.
-The request `m` has it import more for torchmetrics, and is answered with a frame like the first.
 """
 
 import faulthandler
@@ -28,7 +27,7 @@ def main(control_fd: int, lifeline: int, stacks: int, stack_signal: int, node: P
     gc.disable()  # Imports make next to no garbage, and looking for it takes a fifth of their time.
     with startup.recording() as consulted:
         from trainshed.device.child import run_child
-        from trainshed.training.preload import preload, preload_for_metrics
+        from trainshed.training.preload import preload
 
         preload()
     gc.freeze()  # So that a child's collections neither scan nor copy these pages.
@@ -40,16 +39,7 @@ def main(control_fd: int, lifeline: int, stacks: int, stack_signal: int, node: P
     control = socket.socket(fileno=control_fd)
     with suppress(ConnectionError):
         control.sendall(frame(consulted))
-        while True:
-            request, descriptors, *_ = socket.recv_fds(control, 1, 4)
-            if request == b"m":
-                with startup.recording() as consulted:
-                    preload_for_metrics()
-                gc.freeze()
-                control.sendall(frame(consulted))
-                continue
-            if not descriptors:
-                break
+        while descriptors := socket.recv_fds(control, 1, 4)[1]:
             if not (pid := os.fork()):
                 try:
                     control.close()

@@ -64,15 +64,6 @@ class ForkServer:
             raise JobError(f"{what}:\n{self._log.read().decode(errors='replace')[-4000:]}")
         self.consulted = msgpack.decode(answer, type=Consulted)
 
-    async def preload_for_metrics(self) -> None:
-        """Have it import more. Call it only while it has no child."""
-        with suppress(ConnectionError):  # The fork that follows finds out that it has died.
-            self._control.send(b"m")
-            if answer := await next_frame(self._answers):
-                more = msgpack.decode(answer, type=Consulted)
-                self.consulted.variables |= more.variables
-                self.consulted.packages |= more.packages
-
     @property
     def pid(self) -> int:
         return self._process.pid
@@ -135,11 +126,6 @@ class ForkServers:
         self.warm = ForkServer(default_variables(cpus), node)
         self._spare: ForkServer | None = None
         self._expiry: asyncio.TimerHandle | None = None
-        self._preloading: asyncio.Task[None] | None = None
-
-    def expect_metrics(self) -> None:
-        """From now on the warm server holds what `python` evaluators import, as far as it may."""
-        self._preloading = self._preloading or asyncio.create_task(self.warm.preload_for_metrics())
 
     async def choose(
         self, variables: Mapping[str, str], packages: Packages | None, fence: Fence | None
@@ -149,8 +135,6 @@ class ForkServers:
         Either can make a new server run the job's code. So it starts inside the job's fence, and
         serves no other attempt.
         """
-        if self._preloading:  # Its answer must be read even if this job is cancelled.
-            await asyncio.shield(self._preloading)
         wanted = self._needed(variables, packages)
         if wanted == self.warm.variables:
             return self.warm

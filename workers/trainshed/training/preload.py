@@ -44,12 +44,6 @@ def preload() -> None:
             rehearse()
 
 
-def preload_for_metrics() -> None:
-    """Where `preload` had to leave torchmetrics out, import its slowest dependency, if any."""
-    with suppress(Exception):  # It is optional. If it is broken, the job's import will say so.
-        import_module("scipy.signal")
-
-
 def rehearse() -> Message:
     """Train a tiny job here, and return its outcome. It leaves no thread, file or setting.
 
