@@ -16,7 +16,7 @@ from trainshed_core.schemas.jobs import Job, State
 from trainshed_core.schemas.sweeps import Sweep
 
 MODEL, HISTORY, EPOCHS, JOB = "model.safetensors", "history.csv", "epochs.json", "job.json"
-SWEEP = "sweep.json"
+SWEEP, EVENTS = "sweep.json", "events.csv"
 ARTIFACTS, CHECKPOINT = "artifacts", "checkpoint"
 PREDICTION_SUFFIXES = (".csv", ".npy")
 
@@ -53,6 +53,8 @@ def save_job(client: Client, job: Job, folder: Path, checkpoint: str | None = No
     if "loss" in job.latest.get(Operation.TRAINING, {}):
         query = {"operation": Operation.TRAINING, "points": MAX_POINTS}
         files.append(client.export_history(job, folder / HISTORY, "loss", **query))
+    elif is_script and job.latest:  # None of its series is known to be the main one.
+        files.append(client.export_events(job, folder / EVENTS))
     folder.mkdir(parents=True, exist_ok=True)
     for name, record in {EPOCHS: client.epochs(job), JOB: job}.items():
         if record:
@@ -86,6 +88,7 @@ def _saved_files(client: Client, folder: Path) -> set[Path]:
     files = {folder / name for name in (HISTORY, EPOCHS, SWEEP)}
     with suppress(NotFound):
         files |= _present(folder / ARTIFACTS, (item.name for item in client.artifacts(job_id)))
+        files.add(folder / EVENTS)
         for kept in client.checkpoints(job_id) if (folder / CHECKPOINT).is_dir() else []:
             saved = client.checkpoint_files(job_id, kept.iteration).files
             files |= _present(folder / CHECKPOINT, (file.name for file in saved))

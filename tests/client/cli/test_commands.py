@@ -87,14 +87,19 @@ def test_an_output_folder_holds_one_jobs_results(api, played, trainshed, trained
     assert [file.name for file in Path("out/artifacts").iterdir()] == ["mine.txt"]
 
 
-def test_a_saved_checkpoint_is_not_mixed_with_the_next_jobs_results(api, trainshed, trained):
+def test_a_scripts_checkpoint_and_values_are_saved_and_make_way_for_the_next_job(
+    api, trainshed, trained
+):
     script = api.start(api.submit(**SCRIPT))
+    script.log([Logged(0, name="reward")])
     script.checkpoint(1)
     trainshed("download", script.id, "-o", "out")
+    assert "reward" in Path("out/events.csv").read_text()
     assert Path("out/checkpoint/state.safetensors").exists()
     Path("out/checkpoint/mine.txt").write_text("the user's")
     trainshed("download", trained.id, "-o", "out")
     assert [file.name for file in Path("out/checkpoint").iterdir()] == ["mine.txt"]
+    assert not Path("out/events.csv").exists()
 
 
 def test_a_job_with_no_model_leaves_the_model_of_another_alone(api, trainshed, trained):
