@@ -1,6 +1,7 @@
 """Writes config.md from the config's models: python docs/generate_config.py"""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,8 @@ FAMILIES = {
 }
 """Each kind of component, and a field that takes all its types."""
 PLAIN = {"string": "text", "integer": "integer", "number": "number", "boolean": "boolean"}
+SHORT_MEANING = 40
+"""A row with no more characters of meaning than this is quicker to read again than to look up."""
 
 Schema = dict[str, Any]
 Row = tuple[str, str, str, str]
@@ -89,7 +92,7 @@ def subclasses(base: type[Section]) -> Iterator[type[Section]]:
 
 
 def link(title: str) -> str:
-    return f"[{title}](#{title.replace(' ', '-')})"
+    return f"[{title}](#{re.sub('[`,]', '', title).replace(' ', '-')})"
 
 
 def one_line(text: str) -> str:
@@ -115,6 +118,7 @@ class Reference:
             family: list(refs_in(self.schemas[owner]["properties"][field]))
             for family, (owner, field) in FAMILIES.items()
         }
+        self.first_written: dict[Row, str] = {}
         self.members["loss"] += refs_in(root["properties"]["loss"])
         self.titles = {
             name: key
@@ -146,13 +150,29 @@ class Reference:
         yield f"## {family}\n"
         if shared:
             yield "Every built-in type takes these keys besides its own.\n"
-            yield from table(shared)
+            yield from self.table_without_repeats(shared, family)
         for name in names:
             kind = self.schemas[name]["properties"]["type"]
             types = ", ".join(f"`{value}`" for value in kind.get("enum") or [kind["const"]])
             yield f"### {types} {family}\n"
             yield self.schemas[name]["description"] + "\n"
-            yield from table([row for row in rows[name] if "Python" in name or row not in shared])
+            own = [row for row in rows[name] if "Python" in name or row not in shared]
+            yield from self.table_without_repeats(own, f"{types} {family}")
+
+    def table_without_repeats(self, rows: list[Row], title: str) -> Iterator[str]:
+        """A row that an earlier heading has becomes a link to that."""
+        new: list[Row] = []
+        repeated: dict[str, list[str]] = {}
+        for row in rows:
+            first = self.first_written.setdefault(row, title)
+            if first == title or len(row[-1]) <= SHORT_MEANING:
+                new.append(row)
+            else:
+                repeated.setdefault(first, []).append(row[0])
+        yield from table(new)
+        if repeated:
+            places = (f"{', '.join(keys)} as under {link(at)}" for at, keys in repeated.items())
+            yield f"It {'also ' if new else ''}takes {'; '.join(places)}.\n"
 
     def rows(self, name: str) -> list[Row]:
         schema = self.schemas[name]
