@@ -63,7 +63,7 @@ def progress(job: Job) -> str:
 
 
 def _position(job: Job) -> str:
-    if job.at is None:
+    if job.at is None or (job.progress is None and not job.latest):
         return ""
     if job.at.operation in (Operation.EVALUATION, Operation.INFERENCE):
         return _percent(job)
@@ -189,8 +189,8 @@ def job_records(
         if "loss" in epoch.training
     ]
     checkpoint_rows = [
-        [_checkpoint_title(job, kept), kept.epoch, size(kept.size), values(kept.metrics)]
-        for kept in checkpoints
+        [label, kept.epoch, size(kept.size), values(kept.metrics)]
+        for label, kept in zip(_checkpoint_titles(job, checkpoints), checkpoints, strict=True)
     ]
     timeline_rows = [
         [local_time(entry.time), entry.state or entry.kind, _with_user(entry)]
@@ -216,11 +216,16 @@ def job_records(
             yield text(f"the last {SHOWN_ROWS} of {len(rows):,}", "dim")
 
 
-def _checkpoint_title(job: Job, kept: Checkpoint) -> str:
+def _checkpoint_titles(job: Job, checkpoints: Sequence[Checkpoint]) -> Iterator[str]:
     """The best checkpoint is the job's model only where its config says so."""
-    is_model = job.result is not None and job.result.iteration == kept.iteration
-    marks = ", ".join(compress(("best", "model"), (kept.best, is_model)))
-    return f"{kept.iteration} ({marks})" if marks else str(kept.iteration)
+    from trainshed_core.results import best_rules  # It builds config models, which lists need not.
+
+    chosen = [kept for kept in checkpoints if kept.best and best_rules(job.config)]
+    for kept in checkpoints:
+        marks = ", ".join(
+            compress(("best", "model"), (kept.best, kept is (chosen or checkpoints)[-1]))
+        )
+        yield f"{kept.iteration} ({marks})" if marks else str(kept.iteration)
 
 
 def _with_user(entry: TimelineEntry) -> str:

@@ -285,6 +285,14 @@ def test_jobs_and_show_give_each_models_scores_and_mark_the_best(api, trainshed)
     assert "4 (best, model)" in shown
 
 
+def test_show_marks_the_latest_checkpoint_as_the_model_of_a_job_with_no_rule(api, trainshed):
+    job = api.start()
+    job.checkpoint(4, best=True, metrics={"loss": 1.0})
+    job.checkpoint(9)
+    shown = trainshed("show", job.id).out
+    assert ("4 (best) " in shown, "9 (model) " in shown) == (True, True)
+
+
 def test_a_long_list_has_the_same_lines_as_a_short_one(api, trainshed, monkeypatch):
     for name in ("名前", NASTY):
         api.submit(name=name, labels={"long": "yes"})

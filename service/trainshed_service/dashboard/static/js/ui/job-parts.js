@@ -34,7 +34,8 @@ export function meter(share, label, state) {
 }
 
 export function progress(job) {
-  if (job.progress === null) return h("span.muted", job.at ? format.place(job.at) : format.NONE);
+  const hasMoved = job.at && Object.keys(job.latest).length > 0;
+  if (job.progress === null) return h("span.muted", hasMoved ? format.place(job.at) : format.NONE);
   const left =
     isActive(job) &&
     job.eta_seconds !== null &&

@@ -4,7 +4,7 @@ import { download, get, jobPath, revalidating, url } from "../../core/api.js";
 import { h, render } from "../../core/dom.js";
 import * as format from "../../core/format.js";
 import { dialog } from "../../ui/dialog.js";
-import { section, valueCell, valueIn, when } from "../../ui/job-parts.js";
+import { keepsBest, section, valueCell, valueIn, when } from "../../ui/job-parts.js";
 import { actionButton } from "../../ui/notices.js";
 import { table } from "../../ui/table.js";
 
@@ -37,7 +37,9 @@ async function showSaved(id, iteration) {
   await dialog({ title, body: fileTable(title, path, files) });
 }
 
-function checkpointTable({ id, config, result }, checkpoints) {
+function checkpointTable({ id, config }, checkpoints) {
+  const model =
+    (keepsBest({ config }) && checkpoints.find(({ best }) => best)) || checkpoints.at(-1);
   const mark = (text) => h("span.badge", { "data-state": "succeeded" }, text);
   const metrics = [
     ...new Set(checkpoints.flatMap((checkpoint) => Object.keys(checkpoint.metrics))),
@@ -62,7 +64,7 @@ function checkpointTable({ id, config, result }, checkpoints) {
           "div.row.tight",
           format.count(iteration),
           best && mark("best"),
-          iteration === result?.iteration && mark("model"),
+          iteration === model.iteration && mark("model"),
         ),
     },
     { title: "Epoch", kind: ".number.wide", cell: ({ epoch }) => format.count(epoch) },
