@@ -182,6 +182,12 @@ def test_the_sweep_of_a_user_who_may_no_longer_submit_starts_no_trial(api, metho
     assert (sweep.state, sum(sweep.counts.values())) == (state, 1)
 
 
+def test_a_sweep_opens_no_trial_that_its_cores_would_put_past_max_devices(api):
+    sweep_id = add_user(api, max_devices=3).sweep(devices={"cpus_per_device": 2})
+    Reconciler(api.backend).reconcile([sweep_id])
+    assert api.store.sweeps.get(sweep_id).counts["queued"] == 1
+
+
 def test_device_hours_count_each_core(api, advance):
     ann = add_user(api)
     job = api.start(ann.submit(devices={"cpus_per_device": 2}))

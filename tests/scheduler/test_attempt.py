@@ -150,6 +150,20 @@ def test_a_script_that_prints_is_waited_for_and_both_owners_are_told(start_sched
     assert LOST not in rig.wait(job_id, "queued").reason
 
 
+def test_another_job_makes_way_for_a_script_that_asks_no_more(start_scheduler, monkeypatch):
+    monkeypatch.setattr(attempt, "OVERDUE_SECONDS", 0.1)
+    monkeypatch.setattr(loop, "IDLE_PASS_SECONDS", 0.02)
+    rig = start_scheduler()
+    other = rig.submit()
+    rig.ranks(other)
+    script, _ = deaf_job(rig, SCRIPT)
+    urgent = rig.submit(priority=1)
+
+    rig.wait(urgent, "running")
+    assert LOST not in rig.wait(other, "queued", f"preempted by job {urgent}").reason
+    assert (rig.job(script).state, rig.job(script).attempt) == ("running", 0)
+
+
 def test_a_silent_script_is_left_alone_once_nobody_waits(start_scheduler, impatient, monkeypatch):
     monkeypatch.setattr(watchdog.Watchdog, "patience_seconds", 3600)
     rig = start_scheduler(cpus=1)

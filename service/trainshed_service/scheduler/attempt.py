@@ -39,6 +39,8 @@ LEAVE_SECONDS = 120
 """How long a device may take to clear up after an attempt, before it is replaced."""
 NOTICE_SECONDS = 3
 """How long a job may take to checkpoint when asked, before its reason tells of the wait."""
+OVERDUE_SECONDS = 60
+"""How long it may take before other jobs are preempted in its place."""
 _AFTER_ALL_LINES = 2**30
 """A line number past any that a rank sends, for what we add to its log."""
 _LOST = "a device's actor or node died, or stopped answering"
@@ -94,6 +96,13 @@ class Attempt:
     @property
     def suspendable(self) -> bool:
         return self._streams[0].suspendable
+
+    @property
+    def overdue(self) -> bool:
+        """Whether it was asked to checkpoint long ago, and none is on its way."""
+        if self._asked_at is None or self._collector.unstored_iteration is not None:
+            return False
+        return time.monotonic() > self._asked_at + OVERDUE_SECONDS
 
     def suspend(self, reason: str) -> None:
         """Checkpoint and queue again. Before the first update there is nothing to keep."""

@@ -136,8 +136,9 @@ class Quotas:
         able = [
             each for each in self._holders[owner] if each.leaving or each.priority < job.priority
         ]
+        able.sort(key=lambda each: (not each.leaves_soon, each.overdue, each.priority, -each.order))
         needed = []
-        for holder in sorted(able, key=lambda each: (not each.leaving, each.priority, -each.order)):
+        for holder in able:
             if excess > 0:
                 needed.append(holder)
                 excess -= holder.held_weight

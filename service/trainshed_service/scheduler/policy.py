@@ -87,6 +87,12 @@ class Demand:
     owner: str = ""
     is_trial: bool = False
     submitted_at: int = 0
+    overdue: bool = False
+    """Whether it was asked to leave so long ago that there is no telling when it will."""
+
+    @property
+    def leaves_soon(self) -> bool:
+        return self.leaving and not self.overdue
 
     @property
     def min_weight(self) -> int:
@@ -276,7 +282,7 @@ def _starts_on(job: Demand, holders: list[Demand], rooms: Rooms) -> int:
     free = _fits(job.shape, rooms)
     if free >= job.count:
         return job.count
-    leaving = [holder for holder in holders if holder.leaving]
+    leaving = [holder for holder in holders if holder.leaves_soon]
     worthwhile = free >= job.min_count and _fits_without(job.shape, leaving, rooms) == free
     return free if worthwhile else 0
 
@@ -303,12 +309,13 @@ def _reserve(job: Demand, holders: list[Demand], rooms: Rooms, result: Plan) -> 
 
     The jobs whose devices it counts on leave `holders`, so that no other job counts on them too.
     """
-    # Those that leave anyway, then the cheapest to preempt, then those likely to end first.
+    # Those that leave soon, the cheapest to preempt, the overdue, and those likely to end first.
     ranked = sorted(
         holders,
         key=lambda holder: (
-            not holder.leaving,
-            min(holder.priority, job.priority),
+            not holder.leaves_soon,
+            job.priority if holder.overdue else min(holder.priority, job.priority),
+            not holder.overdue,
             -holder.order if holder.priority < job.priority else holder.order,
         ),
     )

@@ -311,4 +311,5 @@ def _holding(entry: JobEntry, attempt: Attempt) -> policy.Demand:
         owner=entry.row.owner,
         held=Counter(device.node for device in attempt.devices),
         leaving=attempt.leaving is not None,
+        overdue=attempt.overdue,
     )

@@ -27,7 +27,7 @@ class Plan:
     """How many trials to submit."""
 
 
-def room_for(devices: Devices, cluster: Cluster) -> int:
+def room_for(devices: Devices, cluster: Cluster, max_devices: int | None = None) -> int:
     """The most trials that may be queued or running at once.
 
     The queue is served by age, so a sweep that queues no more than the cluster holds keeps another
@@ -35,7 +35,10 @@ def room_for(devices: Devices, cluster: Cluster) -> int:
     """
     shape = shape_of(devices, any(node.gpus for node in cluster.nodes))
     total = sum(shape.fits(node.cpus, node.gpus) for node in cluster.nodes if not node.problem)
-    return max(total // devices.count + cluster.may_grow, 1)
+    room = total // devices.count + cluster.may_grow
+    if max_devices is not None:  # Trials that only waited would be drawn knowing less.
+        room = min(room, max_devices // (devices.count * shape.weight))
+    return max(room, 1)
 
 
 def plan(sweep: Standing, room: int) -> Plan:
@@ -52,8 +55,6 @@ def plan(sweep: Standing, room: int) -> Plan:
     if left and sweep.role not in (Role.MEMBER, Role.ADMIN):
         return _without_owner(sweep)
     going = len(states) - states.count(State.PAUSED)
-    if sweep.max_devices is not None:  # Trials that only waited would be drawn knowing less.
-        room = min(room, max(sweep.max_devices // sweep.devices.count, 1))
     start = max(min(left, min(sweep.parallel or room, room) - going), 0)
     if not (going or start):
         return Plan(State.RUNNING, "waiting for its paused trials to be resumed or cancelled")

@@ -115,7 +115,8 @@ class Reconciler:
             sweep = self._store.trials.standing(sweep_id)
             if any(trial.job_state in ENDED for trial in sweep.open):
                 return  # Another has just ended, which starts the next pass.
-        plan = policy.plan(sweep, policy.room_for(sweep.devices, self._backend.scheduler.cluster))
+        room = policy.room_for(sweep.devices, self._backend.scheduler.cluster, sweep.max_devices)
+        plan = policy.plan(sweep, room)
         try:
             self._submit_next(sweep, plan.start)
         except OSError as error:  # A fault of the machine ends no sweep, as it ends no job.
