@@ -76,6 +76,12 @@ def test_a_bad_setting_is_named(settings, field, words):
     assert words in problem.message
 
 
+def test_a_key_is_swept_under_one_name_only():
+    assert f"another name of {RATE}" in refusal(RATES | {"optimizer.lr": {"values": [1]}}).message
+    own = {f"script.args.{name}": {"values": [1]} for name in ("lr", "learning_rate")}
+    assert checked(own, SCRIPT).parameters.keys() == own.keys()
+
+
 def test_a_sweep_has_limits():
     def seeds(count, parameters):
         return {f"labels.l{n}": {"values": list(range(count))} for n in range(parameters)}

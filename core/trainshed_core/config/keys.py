@@ -54,6 +54,14 @@ def put(values: dict[str, Any], key: str, value: Any) -> None:
         holder = holder[place]
 
 
+def usual_spelling(key: str) -> str:
+    """The same for all keys that name one value, as `optimizer.lr` and its long form do."""
+    return ".".join(
+        step if is_free_form(key, depth) else min(_spellings().get(step, [step]))
+        for depth, step in enumerate(steps_of(key))
+    )
+
+
 def is_free_form(key: str, depth: int | None = None) -> bool:
     """Whether `key`, or its step at `depth`, lies where the config takes any name and value."""
     return not {"args", "labels", "vars"}.isdisjoint(steps_of(key)[:depth])

@@ -11,7 +11,7 @@ from pydantic import JsonValue
 
 from trainshed_core.config.agreement import check_validated
 from trainshed_core.config.job import JobConfig
-from trainshed_core.config.keys import is_free_form, put, steps_of
+from trainshed_core.config.keys import is_free_form, put, steps_of, usual_spelling
 from trainshed_core.config.parsing import parse_config_text
 from trainshed_core.config.problems import ConfigError
 from trainshed_core.config.sweep import MAX_TRIALS, Parameter, SweepSettings
@@ -45,7 +45,10 @@ def check_sweep(config: Mapping[str, Any], check: Check) -> tuple[SweepSettings,
     if "sweep" not in config:
         raise ConfigError.at("sweep", "is missing; a config without it is a single job's")
     settings = validate(SweepSettings, config["sweep"], at=("sweep",))
+    spelt: dict[str, str] = {}
     for key in settings.parameters:
+        if (twin := spelt.setdefault(usual_spelling(key), key)) != key:
+            raise ConfigError.at(_field(key), f"is another name of {twin}; keep one of them")
         if not all(steps := steps_of(key)) or steps[0] in _NOT_SWEPT:
             raise ConfigError.at(_field(key), "is not a key of the config that can be swept")
     prober = _Prober(config, settings, check)
