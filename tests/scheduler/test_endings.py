@@ -17,6 +17,14 @@ def test_only_failures_with_no_checkpoint_between_them_back_off():
     assert delays == [0, 1, 2, 4, 60]
 
 
+def test_a_script_that_logs_nothing_is_not_restarted_after_the_same_exception_twice():
+    raised = Failed("ValueError: bad", retry=True, traceback="Traceback")
+    config = {"max_restarts": 3, "script": {"path": "train.py"}}
+    first = after_failure(Claim("job", 0, config, 0, None), 0, raised, 0)
+    second = after_failure(Claim("job", 1, config, 1, first.failure), 0, raised, 1)
+    assert (first.state, second.state) == ("queued", "failed")
+
+
 def test_the_cause_is_reported_rather_than_its_echo():
     cause = Failed("cause", retry=True)
     assert first_cause({0: Failed("peer lost", retry=True, echo=True), 2: cause}) == (2, cause)

@@ -82,7 +82,7 @@ def after_failure(
     allowed = claim.config["max_restarts"]
     if not failed.retry:
         return Ending(State.FAILED, what, failure)
-    if not isinstance(failed, Stalled) and _repeats(failure, claim.last_failure):
+    if not isinstance(failed, Stalled) and _repeats(failure, claim):
         return Ending(State.FAILED, f"{what} (twice at the same place)", failure)
     if claim.restarts >= allowed:
         spent = f" (after {allowed} restart{'s' if allowed > 1 else ''})" if allowed else ""
@@ -119,8 +119,12 @@ def _backoff(failure_streak: int, most: int) -> int:
     return min(1 << min(failure_streak - 1, 10), most) if failure_streak else 0
 
 
-def _repeats(failure: Failure, last: Failure | None) -> bool:
-    """A run is repeatable, so an exception that came twice at one place will come again."""
+def _repeats(failure: Failure, claim: Claim) -> bool:
+    """A run is repeatable, so an exception that came twice at one place will come again.
+
+    A script that logs nothing has no `at`, however far it has got.
+    """
+    last = claim.last_failure
 
     def place(at: At | None) -> At | None:
         return at and at.copy(thread=0, rank=0)
@@ -128,7 +132,7 @@ def _repeats(failure: Failure, last: Failure | None) -> bool:
     return (
         last is not None
         and failure.traceback is not None
-        and failure.at is not None
+        and (failure.at is not None or bool(claim.config.get("script")))
         and (failure.message, place(failure.at)) == (last.message, place(last.at))
     )
 
