@@ -31,7 +31,8 @@ def validate(job, epoch, accuracy, best=False):
 class PlayedSweep:
     def __init__(self, api, sweep, **job):
         self.api = api
-        response = api.http.post("/v1/sweeps", json=JOB | job | {"sweep": sweep})
+        config = job if "script" in job else JOB | job
+        response = api.http.post("/v1/sweeps", json=config | {"sweep": sweep})
         assert response.status_code == 201, response.text
         self.id = response.json()["id"]
         self.path = f"/v1/sweeps/{self.id}"

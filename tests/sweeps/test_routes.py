@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.api import at_once, mistakes, problem
 from tests.support.sweeps import JOB, RATE, PlayedSweep, grid, validate
+from trainshed_core.at import At
+from trainshed_core.protocol import Progress
 from trainshed_core.schemas.jobs import State
 from trainshed_service import housekeeping
 
@@ -82,12 +84,33 @@ def test_a_pause_waits_for_running_trials_and_a_resume_goes_on(each_api):
     assert sweep.reconcile().get()["state"] == "running"
     assert each_api.http.post(f"{sweep.path}/pause").json()["state"] == "running"
     assert sweep.reconcile().states() == ["running", "paused"]
+    validate(job, 0, 0.5)
     job.end(State.QUEUED)
     assert (sweep.reconcile().get()["state"], sweep.states()) == ("paused", ["paused", "paused"])
+    assert sweep.trials()[0]["value"] == 0.5
     problem(each_api.http.post(f"{sweep.path}/pause"), 409)
     problem(each_api.http.delete(sweep.path), 409)
     assert each_api.http.post(f"{sweep.path}/resume").json()["counts"]["queued"] == 2
     assert sweep.score(rate_of)["best"]["value"] == 3
+
+
+def test_a_pause_reaches_scripts_that_could_not_take_it_at_once(each_api):
+    settings = grid(mode="max", parameters={"script.args.q": {"values": [1, 2]}})
+    sweep = PlayedSweep(each_api, settings, script={"path": "/train.py"}).reconcile()
+    late, restarting = (sweep.start(number) for number in range(2))
+    each_api.http.post(f"{sweep.reconcile().path}/pause")
+    restarting.end(State.QUEUED)
+    assert sweep.reconcile().states() == ["running", "paused"]
+    each_api.store.attempts.report(late.claim, Progress(At(), None, None, suspendable=True), None)
+    assert sweep.reconcile().get()["state"] == "running"
+    late.end(State.QUEUED)
+    assert (sweep.reconcile().get()["state"], sweep.states()) == ("paused", ["paused", "paused"])
+
+
+def test_a_trial_without_a_checkpoint_has_no_model(each_api):
+    sweep = PlayedSweep(each_api, grid(1)).reconcile()
+    sweep.start(0).end(State.FAILED)
+    assert [trial["has_model"] for trial in sweep.reconcile().trials()] == [False]
 
 
 def test_a_cancel_ends_the_trials_and_a_delete_removes_them(each_api):

@@ -73,7 +73,10 @@ def test_a_pruned_trial_stops_with_its_curve_and_a_model_that_has_its_value(serv
 def test_a_sweep_of_a_script_passes_arguments_and_prunes(service, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(
-        "import sys, time\n"
+        "import os, sys, time\n"
+        "open('kept.txt', 'w').write('whole')\n"
+        "os.utime('kept.txt', (0, 0))\n"
+        "while os.stat('kept.txt').st_nlink < 2: time.sleep(0.01)  # Until it is an artifact.\n"
         "width = int(sys.argv[2])\n"
         "print('score', 1 / width, flush=True)\n"
         "time.sleep(0 if width == 1 else 600)\n"
@@ -84,3 +87,4 @@ def test_a_sweep_of_a_script_passes_arguments_and_prunes(service, tmp_path):
     settings = {"metric": "score", "mode": "max", "prune": "asha", "parallel": 1}
     ended = finish(service, submit(service, config, parameters=parameters, **settings))
     assert [(t["state"], t["value"]) for t in ended] == [("succeeded", 1), ("pruned", 0.5)]
+    assert service.http.get(f"/v1/jobs/{ended[1]['job']}/artifacts/kept.txt").text == "whole"

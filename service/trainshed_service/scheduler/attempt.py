@@ -70,6 +70,8 @@ class Attempt:
         self._disks = disks
         self._asked_at: float | None = None
         """When its ranks were asked to checkpoint and leave."""
+        self._is_stopped = False
+        """Whether it is a script that was told to finish early."""
         self._lacked_room = False
         self._wake = wake
         self._collector = Collector(context, claim, devices, hosts_of(devices))
@@ -134,6 +136,7 @@ class Attempt:
     def stop(self, reason: str) -> None:
         """Have it finish early, once it trains. A script can only be suspended."""
         if self.claim.config.get("script"):
+            self._is_stopped = True
             self.suspend(reason)
         elif self.leaving is None and self.training:
             self.leaving = reason
@@ -160,8 +163,8 @@ class Attempt:
         with suppress(Exception):
             if ending.state == State.FAILED:
                 await self._collector.store_artifacts()
-            elif await self._is_cancelled_script():
-                await self._collector.store_artifacts(cancelled=True)
+            elif not self.suspendable and self._collector.unstored_iteration is None:
+                await self._keep_a_scripts_files()
         await asyncio.gather(*map(_leave, self.devices))
         if self._lacked_room and ending.failure and ending.state == State.QUEUED:
             ending = await self._after_no_room(ending)
@@ -169,12 +172,11 @@ class Attempt:
             await self._log_traceback(ending.failure)
         await self._record(ending)
 
-    async def _is_cancelled_script(self) -> bool:
-        """One that takes no checkpoints, so that its files on the nodes are all that it has."""
-        if self.suspendable or self._collector.unstored_iteration is not None:
-            return False
+    async def _keep_a_scripts_files(self) -> None:
+        """If it is ended for good. It takes no checkpoints, so they are all that it has."""
         state = await retry_db(self._context.store.jobs.state, self.claim.job_id)
-        return state == State.CANCELLED
+        if state == State.CANCELLED or self._is_stopped:
+            await self._collector.store_artifacts(cancelled=state == State.CANCELLED)
 
     async def _ending(self) -> Ending:
         if self._work.cancelled() or isinstance(self._work.exception(), Superseded | NotFound):

@@ -229,7 +229,7 @@ class JobStore:
             yield connection, job_row(connection, job_id, hold=True)
 
 
-def pause_job(connection: Connection, row: JobRow, by: str) -> None:
+def pause_job(connection: Connection, row: JobRow, by: str | None) -> None:
     """A running job goes on until it has its checkpoint; any other pauses at once."""
     if row.state == State.RUNNING and not row.pausable:
         raise Conflict(
@@ -256,7 +256,7 @@ def resume_job(connection: Connection, row: JobRow, by: str) -> None:
         reopen_trial(connection, row.key)
 
 
-def _note_request(connection: Connection, row: JobRow, what: str, by: str) -> None:
+def _note_request(connection: Connection, row: JobRow, what: str, by: str | None) -> None:
     record(connection, row.key, row.attempt, "request", what, by=by)
 
 

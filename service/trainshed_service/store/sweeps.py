@@ -188,16 +188,20 @@ class SweepStore:
         """It goes on until its running trials have their checkpoints."""
         with self._holding(sweep_id) as (connection, row):
             _expect(row, GOING, "be paused")
-            held = [job for job in _held_open_jobs(connection, row) if job.state != State.PAUSED]
-            for job in held:
-                with suppress(Conflict):  # A script that cannot pause runs to its end.
-                    pause_job(connection, job, by)
+            held = _held_open_jobs(connection, row)
+            changed = _pause_each(connection, held, by)
             if any(job.state == State.RUNNING for job in held):
                 values = {"pausing": True, "reason": "waiting for its running trials to pause"}
                 connection.execute(update(sweeps).where(sweeps.c.key == row.key), values)
             else:
                 move_sweep(connection, row.key, State.PAUSED, f"paused {by_request(by)}")
-            return [job.id for job in held]
+            return changed
+
+    def go_on_pausing(self, sweep_id: str) -> list[str]:
+        """Pause the scripts that could not be paused when the sweep was asked to, and now can."""
+        with self._holding(sweep_id) as (connection, row):
+            held = _held_open_jobs(connection, row) if row.pausing else []
+            return _pause_each(connection, held, None)
 
     def resume(self, sweep_id: str, by: str) -> list[str]:
         with self._holding(sweep_id) as (connection, row):
@@ -284,6 +288,16 @@ def _jobs_of(sweep: SweepRow) -> Select[*tuple[Any, ...]]:
 def _held_open_jobs(connection: Connection, sweep: SweepRow) -> Sequence[JobRow]:
     query = _jobs_of(sweep).where(jobs.c.state.in_(set(State) - ENDED))
     return connection.execute(query.with_for_update()).all()
+
+
+def _pause_each(connection: Connection, held: Sequence[JobRow], by: str | None) -> list[str]:
+    changed = []
+    for job in held:
+        if job.state != State.PAUSED and not job.pausing:
+            with suppress(Conflict):  # A script that has not yet asked for a checkpoint.
+                pause_job(connection, job, by)
+                changed.append(job.id)
+    return changed
 
 
 def _trial_order(sort: str, mode: str) -> Order:

@@ -67,9 +67,9 @@ def run_spans(connection: Connection, key: int) -> list[tuple[float, float]]:
     return spans if start is None else [*spans, (start, math.inf)]
 
 
-def by_request(user: str) -> str:
+def by_request(user: str | None) -> str:
     """The end of a reason such as `cancelled by intern`."""
-    return "by request" if user == SERVICE_USER else f"by {user}"
+    return "by request" if user in (None, SERVICE_USER) else f"by {user}"
 
 
 def number_in(cursor: str) -> int:

@@ -29,7 +29,7 @@ from trainshed_service.store import clock
 from trainshed_service.store.checkpoints import drop_checkpoints
 from trainshed_service.store.database import Database
 from trainshed_service.store.states import change
-from trainshed_service.store.tables.jobs import jobs
+from trainshed_service.store.tables.jobs import checkpoints, jobs
 from trainshed_service.store.tables.sweeps import sweeps, trials
 from trainshed_service.store.tables.users import users
 from trainshed_service.store.timeline import record
@@ -308,8 +308,9 @@ class TrialStore:
             job = _held_job(connection, sweep, number)
             if job and job.state not in ENDED:
                 raise Conflict(f"job {job.id} has been resumed")
-            values = {"state": state, "reason": reason, "value": value, "has_model": bool(job)}
-            connection.execute(update(trials).where(_trial(sweep, number)), values)
+            has_model = exists().where(checkpoints.c.job == trials.c.job)
+            values = {"state": state, "reason": reason, "value": value, "has_model": has_model}
+            connection.execute(update(trials).where(_trial(sweep, number)).values(values))
             _keep_the_best(connection, sweep)
 
     def move(self, seen: Standing, state: State, reason: str) -> None:

@@ -51,7 +51,7 @@ def plan(sweep: Standing, room: int) -> Plan:
     if not (left or states):
         return _ending(sweep, hopeless)
     if sweep.pausing:
-        return Plan(sweep.state, sweep.reason) if holds_devices else _PAUSED
+        return _PAUSED if set(states) <= {State.PAUSED} else Plan(sweep.state, sweep.reason)
     if left and sweep.role not in (Role.MEMBER, Role.ADMIN):
         return _without_owner(sweep)
     going = len(states) - states.count(State.PAUSED)

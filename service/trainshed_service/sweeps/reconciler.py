@@ -115,6 +115,9 @@ class Reconciler:
             sweep = self._store.trials.standing(sweep_id)
             if any(trial.job_state in ENDED for trial in sweep.open):
                 return  # Another has just ended, which starts the next pass.
+        if sweep.pausing:
+            for job_id in self._store.sweeps.go_on_pausing(sweep_id):
+                self._backend.scheduler.wake(job_id)
         room = policy.room_for(sweep.devices, self._backend.scheduler.cluster, sweep.max_devices)
         plan = policy.plan(sweep, room)
         try:
@@ -135,18 +138,18 @@ class Reconciler:
             return
         self._sweep_of[trial.job_id] = sweep.id
         settings, is_active = sweep.settings, trial.job_state in ACTIVE
-        if not (is_active or trial.job_state in ENDED):
-            return
+        has_ended = trial.job_state in ENDED
         changes: dict[str, Any] = {}
         stop_reason = None
-        if settings.prune and trial.stop_reason is None and (search := self._search(sweep)):
+        is_judged = (is_active or has_ended) and trial.stop_reason is None
+        if settings.prune and is_judged and (search := self._search(sweep)):
             if is_active and trial.run_seconds < WATCHED_SECONDS:
                 self._backend.scheduler.watch(trial.job_id)
             reports, changes = values.new_reports(self._store, settings, trial)
             if (step := search.report(trial.number, reports)) and is_active:
                 stop_reason = f"pruned: its {settings.metric} was behind the others' at step {step}"
         if (
-            is_active
+            not has_ended
             and (value := values.value_so_far(self._store, settings, trial)) != trial.value
         ):
             changes["value"] = value
