@@ -43,6 +43,15 @@ open(f"made-by-{dist.get_rank()}", "w").close()
 with trainshed.checkpoint(0) as folder:
     (folder / "state").write_text(sys.argv[1])
 """
+INTERRUPTED = """
+import os, pathlib, signal, trainshed
+
+with trainshed.checkpoint(0) as folder:
+    (folder / "model.safetensors").write_text("later")
+pathlib.Path("notes").write_text("kept")
+os.kill(os.getppid(), signal.SIGINT)
+signal.pause()
+"""
 JOB = {
     "devices": {"count": 2},
     "model": {"type": "mlp", "hidden": [32], "dropout": 0.2},
@@ -110,10 +119,11 @@ def test_a_breakpoint_stops_it_and_a_profiler_sees_it(config):
 
 
 def test_another_ranks_error_is_shown_with_its_traceback(config):
-    process = run_local(config, "--set", "listeners.0.args.fail_on=1")
+    process = run_local(config, "--set", "listeners.0.args.fail_on=1", "-o", "out")
     assert process.returncode == 1
     assert 'probe.py", line' in process.said
-    assert process.said.endswith("failed: rank 1: ValueError: on purpose\n")
+    saved = f"saved {config.parent}/out/events.csv\n"
+    assert process.said.endswith(f"failed: rank 1: ValueError: on purpose\n{saved}")
 
 
 @pytest.mark.parametrize(
@@ -133,3 +143,15 @@ def test_a_script_has_its_ranks_its_checkpoints_and_the_keyboard(tmp_path):
     assert "(Pdb) tensor(3)" in process.printed
     assert (tmp_path / "out/checkpoint/state").read_text() == "word"
     assert (tmp_path / "out/artifacts/made-by-1").exists()
+
+
+def test_ctrl_c_keeps_what_a_script_has_made_and_replaces_no_earlier_model(tmp_path):
+    (script := tmp_path / "train.py").write_text(INTERRUPTED)
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/model.safetensors").write_text("earlier")
+    process = run_local(script, "-o", "out")
+    assert process.returncode == 130, process.said
+    assert (tmp_path / "out/model.safetensors").read_text() == "earlier"
+    [saved] = (tmp_path / "out").glob("local*")
+    assert (saved / "model.safetensors").read_text() == "later"
+    assert (saved / "artifacts/notes").read_text() == "kept"

@@ -20,6 +20,7 @@ from trainshed_core.spreadsheets import as_text
 from trainshed_core.tensor_files import MODEL, LocalFolder
 
 EVENTS_FILE = "events.csv"
+_CHECKPOINT, _ARTIFACTS = "checkpoint", "artifacts"
 LINE_SECONDS = 1
 """The least time between two lines of progress."""
 _SCORING = (Operation.TRAINING_VALIDATION, Operation.EVALUATION)
@@ -39,6 +40,10 @@ class _Latest:
         if iteration == self.iteration and weight:
             self.total += value * weight
             self.weight += weight
+
+
+def holds_results(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (MODEL_FILE, _CHECKPOINT, _ARTIFACTS))
 
 
 class Results:
@@ -76,6 +81,11 @@ class Results:
 
     def save(self, output: Path) -> list[Path]:
         """The model, the events and the artifacts. A script's checkpoint is saved whole."""
+        with self._lock:  # The last messages of a rank that was killed may still be coming.
+            return self._save(output)
+
+    def _save(self, output: Path) -> list[Path]:
+        output.mkdir(parents=True, exist_ok=True)
         self._workspace.artifacts.flush_open_files()
         root = self._workspace.root
         files = {EVENTS_FILE: root / EVENTS_FILE}
@@ -86,9 +96,9 @@ class Results:
         if self._model and (self._model_folder / MODEL_FILE).exists():
             files[MODEL_FILE] = self._model_folder / MODEL_FILE
         elif self._model:
-            files["checkpoint"] = self._model_folder
+            files[_CHECKPOINT] = self._model_folder
         if any((root / Folders.ARTIFACTS).iterdir()):
-            files["artifacts"] = root / Folders.ARTIFACTS
+            files[_ARTIFACTS] = root / Folders.ARTIFACTS
         for name, source in files.items():
             if source.is_dir():
                 shutil.copytree(source, output / name, dirs_exist_ok=True, ignore=_links)

@@ -17,7 +17,7 @@ from trainshed.device.startup import Consulted
 from trainshed.device.workspace import Workspace
 from trainshed_core.config import JobConfig
 from trainshed_core.launch import Folders, node_folder
-from trainshed_core.protocol import AttemptSpec, Failed, Finished
+from trainshed_core.protocol import AttemptSpec, Failed
 
 _RESTARTED = "TRAINSHED_LOCAL_RESTARTED"
 _DEBUGGERS = ("bdb", "pydevd")
@@ -28,7 +28,7 @@ def run_job(config: JobConfig, output: Path | None, as_json: bool) -> int:
     node, values = node_folder(), config.model_dump(mode="json")
     # Not at the top, since numpy and torch read variables as they are imported.
     from trainshed.local.gang import choose_devices, run_gang
-    from trainshed.local.results import Results
+    from trainshed.local.results import Results, holds_results
 
     devices, output = choose_devices(config.devices), output and output.absolute()
     job_id = f"local{secrets.token_hex(4)}"
@@ -43,7 +43,9 @@ def run_job(config: JobConfig, output: Path | None, as_json: bool) -> int:
         results = Results(values, workspace, len(devices))
         with chdir(work), _stdout_to_stderr() if as_json else nullcontext():
             rank, outcome, interrupted = run_gang(specs, results)
-        files = results.save(output) if output and isinstance(outcome, Finished) else []
+        if output and isinstance(outcome, Failed) and holds_results(output):
+            output /= job_id  # What a broken run leaves must not replace them.
+        files = results.save(output) if output else []
     finally:
         workspace.leave()
     if isinstance(outcome, Failed):

@@ -111,6 +111,9 @@ class _Supervisor:
             if code is None:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
+                for finish in (self._checkpoints.wait, self._catch_up):
+                    with suppress(Exception):  # The first fault is the one to report.
+                        finish()
         self._take_messages()
         self._feed(b"\n")
         self._catch_up()
