@@ -1,7 +1,7 @@
 import pytest
 
 SOURCE = """
-    import lightning as L, torch, trainshed
+    import lightning as L, shutil, torch, trainshed
     from torch.utils.data import DataLoader
 
     class Rows(torch.utils.data.IterableDataset):
@@ -48,15 +48,20 @@ SOURCE = """
 
     L.seed_everything(0)
     rows = torch.arange(12.0).view(12, 1)
+    if folder := trainshed.restored():  # As the service puts a job's artifacts back.
+        shutil.copytree(folder.parent / "artifacts" / "saved", "saved")
+    saver = L.pytorch.callbacks.ModelCheckpoint("saved", monitor="score")
     trainer = L.Trainer(
         max_epochs=3,
         accumulate_grad_batches=ACCUMULATE,
         accelerator="cpu",
         enable_progress_bar=False,
         logger=False,
-        callbacks=[trainshed.lightning.Callback()],
+        callbacks=[trainshed.lightning.Callback(), saver],
     )
     trainer.fit(Line(), LOADER, DataLoader(rows, 12))
+    trainshed.log("best", saver.best_model_score)
+    trainer.validate(Line(), DataLoader(rows, 12), ckpt_path="best", verbose=False)
 """
 
 
@@ -76,6 +81,7 @@ def test_a_resumed_fit_goes_on_as_if_it_had_never_stopped(run, loader, accumulat
     assert {saved.iteration for saved in whole.checkpoints} == set(range(3 * per_epoch))
     assert whole.values("loss") == pytest.approx(whole.values("both"))
     assert len(whole.values("both_epoch")) == len(whole.values("score", "training_validation")) == 3
+    assert (whole.values("best"), len(whole.values("score", "evaluation"))) == ([0], 1)
     assert all(event.at.iteration % 2 for event in whole.events("sometimes"))
 
     def seen(events):

@@ -40,6 +40,7 @@ class Callback(pl.Callback):
         self._seen: dict[str, torch.Tensor] = {}
         self._iteration = self._epoch = 0
         """Of the last batch."""
+        self._validated_at: int | None = None
         self._is_due = False
         self._batches_done: int | None = None
         """Of this epoch, while a checkpoint is saved just before a batch."""
@@ -116,8 +117,12 @@ class Callback(pl.Callback):
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if calls.session and not trainer.sanity_checking:
-            self._log(self._fresh(trainer), "validation")
-            if trainer.state.fn == "fit":
+            is_fitting = trainer.state.fn == "fit"
+            # A further `validate` may be of other weights or rows, and must not blur the result.
+            is_further = not is_fitting and self._validated_at == self._iteration
+            self._log(self._fresh(trainer), "evaluation" if is_further else "validation")
+            self._validated_at = self._iteration
+            if is_fitting:
                 self._ask(trainer)
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -155,6 +160,8 @@ class Callback(pl.Callback):
             self._restored = torch.load(own if own.exists() else folder / _rank_file(0))
             if not own.exists():
                 self._restored["generators"] = _get_generators(pl_module.device)
+            self._validated_at = self._restored["validated_at"]
+            _find_saved_models(trainer, checkpoint["callbacks"], self._restored["work_dir"])
 
     def _ask(self, trainer: pl.Trainer) -> None:
         if trainer.global_step == self._iteration:  # Gradients are still accumulating.
@@ -167,6 +174,8 @@ class Callback(pl.Callback):
         self._is_due, self._batches_done = False, batches_done
         state = {
             "batches": batches_done,
+            "work_dir": str(_work_dir()),
+            "validated_at": self._validated_at,
             "epoch_generators": self._epoch_generators,
             "generators": _get_generators(trainer.lightning_module.device),
         }
@@ -220,6 +229,30 @@ def _resume_fit_from(file: Path) -> None:
         fit(trainer, *args, **kwargs)
 
     pl.Trainer.fit = resuming_fit
+
+
+def _work_dir() -> Path:
+    assert calls.session is not None
+    return calls.session.work_dir.resolve()
+
+
+def _find_saved_models(trainer: pl.Trainer, states: dict[str, Any], old_dir: str) -> None:
+    """Each attempt runs in a new folder, where a `ModelCheckpoint` would forget its best models."""
+
+    def moved(path: str) -> str:
+        if not Path(path).is_relative_to(old_dir):
+            return path
+        here = _work_dir() / Path(path).relative_to(old_dir)
+        return str(here) if here.is_file() else path  # A fork has none of its source's files.
+
+    for saver in trainer.checkpoint_callbacks:
+        if not isinstance(saver, pl.callbacks.ModelCheckpoint):
+            continue
+        state = states.get(saver.state_key)
+        if state and moved(state["best_model_path"]) != state["best_model_path"]:
+            state |= {key: moved(path) for key, path in state.items() if key.endswith("_path")}
+            state["best_k_models"] = {moved(k): v for k, v in state["best_k_models"].items()}
+            state["dirpath"] = saver.dirpath
 
 
 def _skip_batches(trainer: pl.Trainer, count: int) -> None:

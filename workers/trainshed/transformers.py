@@ -4,6 +4,7 @@ import shutil
 import sys
 from contextlib import suppress
 from functools import wraps
+from itertools import takewhile
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,9 @@ class Callback(TrainerCallback):
         for key, value in (logs or {}).items():
             prefix, _underscore, rest = key.partition("_")
             operation = _OPERATIONS.get(prefix) if rest else None
+            if operation == "validation" and _is_logged_again(key, state):
+                # It may be of other weights or rows, and must not blur the result.
+                operation = "evaluation"
             if isinstance(value, Real) and key != "epoch":
                 name, operation = (rest, operation) if operation else (key, "training")
                 calls.log(name, value, iteration=iteration, epoch=epoch, operation=operation)
@@ -114,6 +118,8 @@ class Callback(TrainerCallback):
             return
         saved = Path(args.output_dir or "", f"checkpoint-{state.global_step}")
         iteration, epoch = _place(state)
+        if Path(state.best_model_checkpoint or "") == saved and args.load_best_model_at_end:
+            self._is_ours = False  # The trainer will look for it there.
         # No rank gets into the block before all have written their files.
         with calls.checkpoint(iteration, epoch=epoch) as folder:
             if state.is_local_process_zero:
@@ -141,6 +147,12 @@ def _place(state: TrainerState) -> tuple[int, int]:
     """The iteration and epoch of the last update."""
     epoch = int(state.epoch or 0)
     return max(state.global_step - 1, 0), max(epoch - 1, 0) if _ends_an_epoch(state) else epoch
+
+
+def _is_logged_again(key: str, state: TrainerState) -> bool:
+    """Whether the entry that the trainer has just logged is not this update's first with `key`."""
+    entries = takewhile(lambda e: e.get("step") == state.global_step, reversed(state.log_history))
+    return sum(key in entry for entry in entries) > 1
 
 
 def _ends_an_epoch(state: TrainerState) -> bool:

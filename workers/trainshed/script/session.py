@@ -33,6 +33,7 @@ class Session:
     ) -> None:
         self.reporter = Reporter(channel, caller="trainshed")
         self.restored = restored_folder(spec)
+        self.work_dir = Path(spec.work_dir)
         self._spec, self._channel = spec, channel
         self._place = Placement.of(spec)
         self._peers = Peers(self._place, rendezvous, "scripts")
@@ -113,7 +114,7 @@ class Session:
             self._clock.epoch = given
         # Named alike on every node, for libraries that save to the path that rank 0 tells them.
         name = f"checkpoint-{self._checkpoints}-{self._place.local_rank}"
-        folder = Path(self._spec.work_dir, name)
+        folder = self.work_dir / name
         self._checkpoints += 1
         self._backlog.add(folder)
         [suspending] = self._peers.roll_call(bytes([self._schedule.suspending]))
