@@ -91,7 +91,7 @@ class Draft:
             if isinstance(value, Parcel):
                 if value.path not in names:
                     names[value.path] = name(value)
-                return names[value.path]
+                return value.option + names[value.path]
             if isinstance(value, dict):
                 return {key: visit(item) for key, item in value.items()}
             return [visit(item) for item in value] if isinstance(value, list) else value

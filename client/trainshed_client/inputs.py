@@ -70,5 +70,6 @@ def _save(upload: JobInput, folder: Path, download: Callable[[str, Path], object
             assert source is not None
             with source, path.open("wb") as copy:
                 shutil.copyfileobj(source, copy)
+            path.chmod(path.stat().st_mode | members[name].mode & 0o111)
     packed.unlink()
     return next(folder.iterdir(), folder) if is_wrapped else target

@@ -10,7 +10,7 @@ from trainshed_client.scripts import place_in
 from trainshed_core.config.data import idx_labels_beside
 from trainshed_core.config.problems import ConfigError
 from trainshed_core.config.script import missing_script
-from trainshed_core.config.uploads import UPLOAD_PREFIX, Text, is_url, replace_texts
+from trainshed_core.config.uploads import UPLOAD_PREFIX, Text, is_url, replace_texts, split_option
 from trainshed_core.errors import Problem, did_you_mean
 from trainshed_core.folders import CODE_LIMITS
 
@@ -56,7 +56,14 @@ class LocalFiles:
             return self._parcel(path, field) if path else value
         return value
 
-    def _script_argument(self, text: str, field: str) -> Parcel | str | None:
+    def _script_argument(self, word: str, field: str) -> Parcel | str | None:
+        option, text = ("", word) if self._existing(word, field) else split_option(word)
+        found = self._script_path(text, field)
+        if isinstance(found, Parcel):
+            found.option = option
+        return option + found if isinstance(found, str) else found
+
+    def _script_path(self, text: str, field: str) -> Parcel | str | None:
         """A script runs in a copy of `code`, so a path into that needs no upload of its own."""
         is_path = text.startswith(_RELATIVE) or ("/" in text and not text.startswith(("/", "~")))
         if not is_path or (path := self._existing(text, field)) is None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,11 +23,12 @@ class _Member:
     name: str
     path: str
     size: int
+    is_executable: bool = False
 
     def header(self) -> bytes:
-        # TarInfo's time, owner and mode are constants, so equal folders give equal bytes.
+        # TarInfo's time and owner are constants, so equal folders give equal bytes.
         info = tarfile.TarInfo(self.name)
-        info.size = self.size
+        info.size, info.mode = self.size, 0o755 if self.is_executable else 0o644
         return info.tobuf(tarfile.PAX_FORMAT)
 
     def chunks(self) -> Iterator[bytes]:
@@ -46,6 +48,8 @@ class Parcel:
         self.path = path
         self.is_folder = path.is_dir()
         self.name = path.name
+        self.option = ""
+        """What stands before it in a script's argument, such as `--data=`."""
         if self.is_folder:
             folder = path.resolve()
             # A package keeps its name, by which its own modules import each other.
@@ -92,7 +96,9 @@ def _walk(
         if is_litter(entry.name) or entry.name.endswith((".pyc", ".egg-info")):
             continue
         if entry.is_file():
-            yield _Member(prefix + entry.name, entry.path, entry.stat().st_size)
+            status = entry.stat()
+            is_executable = bool(status.st_mode & stat.S_IXUSR)
+            yield _Member(prefix + entry.name, entry.path, status.st_size, is_executable)
         elif entry.is_dir():
             inner = Path(entry.path).resolve()
             if inner != folder and inner not in barred and not _is_a_tools(inner):

@@ -30,7 +30,7 @@ def test_equal_folders_give_equal_bytes():
     make({"one/b.py": b"b", "one/a/c.py": b"c"})
     shutil.copytree("one", "two")
     os.utime("two/b.py", (0, 0))
-    Path("two/b.py").chmod(0o700)
+    Path("two/b.py").chmod(0o600)
     assert Parcel(Path("one")).sha256() == Parcel(Path("two")).sha256()
 
 

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ from trainshed_client import Invalid
 from trainshed_client.draft import Draft
 from trainshed_client.packing import Parcel
 from trainshed_client.scripts import script_config
+from trainshed_core.config.uploads import replace_uploads
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +32,17 @@ def test_paths_into_the_code_stay_paths_and_others_are_uploaded():
         "train.py",
         ["small.yaml", "out", ("data.tar",), "./new", "org/model", "1e-3"],
     )
+
+
+def test_a_path_may_follow_an_equals_sign():
+    arguments = ["--data=./data", "rows=./data/rows.csv", "--config=src/small.yaml", "--out=./new"]
+    ref = f"upload:{'0' * 64}"
+    draft = Draft.of(script_config(Path("src/train.py"), None, arguments, []))
+    config = json.loads(draft.json(lambda _: ref))
+    rest = ["--config=small.yaml", "--out=./new"]
+    assert config["script"]["args"] == [f"--data={ref}", f"rows={ref}", *rest]
+    placed = replace_uploads(config, lambda field, _: f"/{field}")
+    assert placed["script"]["args"] == ["--data=/script.args.0", "rows=/script.args.1", *rest]
 
 
 def test_in_a_wider_folder_the_arguments_stay_as_they_were_typed():

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from trainshed_client.packing import Parcel
 from trainshed_core.protocol import Progress
 
 
@@ -47,6 +48,42 @@ def test_one_that_takes_rank_for_a_sign_of_gpus_is_told_how_to_do_without(run):
     assert failure.message.endswith("--set script.torchrun=false")
     assert (failure.retry, failure.at) == (False, None)
     run(source, script={"torchrun": False}).finished()
+
+
+def test_a_lone_script_may_choose_a_port_of_its_own(run):
+    source = """
+        import os, torch.distributed as dist
+        from datetime import timedelta
+
+        def meet(where):
+            options = dict(rank=0, world_size=1, timeout=timedelta(seconds=30))
+            dist.init_process_group("gloo", where, **options)
+            dist.destroy_process_group()
+
+        meet("env://")
+        meet("tcp://127.0.0.1:0")
+        os.environ["MASTER_PORT"] = "0"
+        meet("env://")
+    """
+    run(source).finished()
+
+
+def test_rejected_arguments_give_the_parsers_words_and_no_traceback(run):
+    source = "import argparse; argparse.ArgumentParser().parse_args()"
+    failure = run(source, script={"args": ["-x"]}).failure
+    assert failure.message.endswith("train.py: error: unrecognized arguments: -x")
+    assert (failure.traceback, failure.retry) == ("", False)
+
+
+def test_uploads_keep_their_executable_files_and_may_follow_an_option(run, tmp_path):
+    (tool := tmp_path / "tools" / "tool.sh").parent.mkdir()
+    tool.write_text("#!/bin/sh\necho ran > out")
+    tool.chmod(0o700)
+    (upload := tmp_path / "uploads" / ("0" * 64) / "tools.tar").parent.mkdir(parents=True)
+    upload.write_bytes(b"".join(Parcel(tool.parent).chunks()))
+    source = "import os, sys; os.system(sys.argv[1].removeprefix('--tools=') + '/tool.sh')"
+    result = run(source, script={"args": [f"--tools={upload}"]}).finished()
+    assert artifacts(result) == {"out": b"ran\n"}
 
 
 def test_a_module_runs_with_relative_imports(run, tmp_path):
@@ -146,12 +183,6 @@ def test_a_clean_exit_succeeds_and_loses_no_event(run, ending):
         ("def f(): 1 / 0\nf()", "ZeroDivisionError: division by zero", "line 1, in f", True),
         ("raise SystemExit(3)", "exited with code 3", "line 1, in <module>", True),
         ("raise SystemExit('no data')", "code 1; its last line was: no data", "line 1", True),
-        (
-            "import argparse; argparse.ArgumentParser().parse_args(['-x'])",
-            "code 2; its last line was: train.py: error: unrecognized arguments: -x",
-            "line 1",
-            False,
-        ),
         ("import absent", "Add that module to `code`", "line 1", False),
         ("def f(:", "SyntaxError", "line 1", False),
         ("import trainshed; trainshed.log('x', [1])", 'trainshed.log("x")', "line 1", False),

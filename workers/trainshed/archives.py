@@ -39,6 +39,8 @@ class _Member:
     name: str
     size: int = 0
     open: Callable[[], IO[bytes] | None] | None = None
+    mode: int = 0
+    """Only its executable bits are kept."""
     link: str | None = None
     """For a link, the name in the archive of what it points to."""
 
@@ -113,6 +115,8 @@ def _extract(archive: LocalFile, limits: Limits, folder: Path) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with source, path.open("wb") as target:
                 shutil.copyfileobj(source, target)
+            if executable := member.mode & 0o111:
+                path.chmod(path.stat().st_mode | executable)
     for path, name in links.items():
         original = _inside(folder, posixpath.normpath(name), archive)
         if not original.is_file():
@@ -150,19 +154,20 @@ def _zip_members(archive: LocalFile, limits: Limits, folder: Path) -> Iterator[_
             raise _too_many_files(archive, limits)
         archive.expect_room(sum(member.file_size for member in members), limits.bytes, folder)
         for member in members:
-            if stat.S_ISLNK(member.external_attr >> 16):
+            if stat.S_ISLNK(mode := member.external_attr >> 16):
                 with file.open(member) as link:
                     target = os.fsdecode(link.read(4096))
                 yield _Member(member.filename, link=_link_target(member.filename, target))
             elif not member.filename.endswith(("/", "\\")):
-                yield _Member(member.filename, member.file_size, partial(file.open, member))
+                yield _Member(member.filename, member.file_size, partial(file.open, member), mode)
 
 
 def _tar_members(archive: LocalFile, limits: Limits, folder: Path) -> Iterator[_Member]:
     with tarfile.open(archive.path) as file:
         for member in file:
             if member.isfile():
-                yield _Member(member.name, member.size, partial(file.extractfile, member))
+                read = partial(file.extractfile, member)
+                yield _Member(member.name, member.size, read, member.mode)
             elif member.issym():
                 yield _Member(member.name, link=_link_target(member.name, member.linkname))
             else:

@@ -1,5 +1,6 @@
 """Every private name of torch that Trainshed uses, each with a way out for when it is gone."""
 
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -97,3 +98,26 @@ def is_compiler_error(error: BaseException) -> bool:
     names = {kind.__name__ for kind in type(error).__mro__}
     module = type(error).__module__
     return "BackendCompilerFailed" in names or module.startswith(("torch._inductor", "triton"))
+
+
+def use_agent_store_only_at(port: int) -> None:
+    """Have this process and its children serve a store of their own at any other port.
+
+    With torchrun's variables, torch takes every store for the agent's, and waits for it to appear.
+    If this cannot be changed, it stays so.
+    """
+    module: Any = sys.modules.get("torch.distributed.rendezvous")
+    if (create := getattr(module, "_create_c10d_store", None)) is None:
+        return
+    # Torch's Python asks for "True". Its C++ also takes "1", and then joins a store that it finds
+    # at MASTER_PORT, so a spawned process can still use the agent's.
+    name, otherwise = "TORCHELASTIC_USE_AGENT_STORE", "1"
+
+    def create_store(host: str, wanted: int, *args: Any, **kwargs: Any) -> Any:
+        os.environ[name] = "True" if wanted == port else otherwise
+        try:
+            return create(host, wanted, *args, **kwargs)
+        finally:
+            os.environ[name] = otherwise
+
+    os.environ[name], module._create_c10d_store = otherwise, create_store

@@ -16,6 +16,7 @@ _UPLOAD_REF = re.compile(UPLOAD_PREFIX + "([0-9a-f]{64})")
 _START_OF_REF = re.compile(UPLOAD_PREFIX + "[0-9a-fA-F]{4}")
 _PACKAGE_FILE = re.compile(r"(?!-|.*://).+\.(whl|tar\.gz|zip|txt)")
 """An entry of `environment.pip` that is the path of a package or of a requirements file."""
+_OPTION = re.compile("([^/=]*=)?(.*)", re.DOTALL)
 _PLAIN_TEXT_KEYS = ("name", "labels")
 
 Place = Literal["file", "argument", "other"]
@@ -49,6 +50,12 @@ def is_url(file: str) -> bool:
     return "://" in file
 
 
+def split_option(word: str) -> tuple[str, str]:
+    """A script's argument such as `--data=x` as `--data=` and `x`. Any other as "" and itself."""
+    _, option, value, _ = _OPTION.split(word, maxsplit=1)
+    return option or "", value
+
+
 def replace_texts(config: dict[str, Any], replace: Callable[[Text], Any]) -> dict[str, Any]:
     """A copy of `config`, valid or not, with `replace(text)` for each of its `Text`s."""
 
@@ -57,9 +64,13 @@ def replace_texts(config: dict[str, Any], replace: Callable[[Text], Any]) -> dic
             return {key: visit(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, list):
             return [visit(item, (*path, index)) for index, item in enumerate(value)]
-        if isinstance(value, str):
-            return replace(Text(".".join(map(str, path)), value, _place_of(path, value)))
-        return value
+        if not isinstance(value, str):
+            return value
+        text = Text(".".join(map(str, path)), value, _place_of(path, value))
+        option, rest = split_option(value) if path[:2] == ("script", "args") else ("", value)
+        if option and _START_OF_REF.match(rest):
+            return f"{option}{replace(text._replace(value=rest))}"
+        return replace(text)
 
     return {
         key: value if key in _PLAIN_TEXT_KEYS else visit(value, (key,))

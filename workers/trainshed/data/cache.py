@@ -10,7 +10,7 @@ from pathlib import Path
 from trainshed.device.node import host_id
 from trainshed_core.locks import locked
 
-_FORMAT = 6
+_FORMAT = 7
 """Raise it when what an entry holds changes, so that old entries are not read."""
 _UPLOAD_FOLDER = re.compile(r"/uploads/[0-9a-f]{64}$")
 

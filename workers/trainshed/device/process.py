@@ -190,7 +190,7 @@ class RankProcess:
             if isinstance(message, Outcome):
                 # Held back until the process has gone, so that it follows the last log line.
                 self._outcome = message
-                if self._runs_script and isinstance(message, Failed) and not message.traceback:
+                if self._runs_script and isinstance(message, Failed) and message.traceback is None:
                     self._note_sudden_end()  # Of the script, which its supervisor has outlived.
                 asyncio.get_running_loop().call_later(EXIT_SECONDS, self.kill)
                 return

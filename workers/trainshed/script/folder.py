@@ -14,6 +14,7 @@ from trainshed.data.files import LocalFile, locate
 from trainshed.device.artifacts import MAX_ARTIFACTS
 from trainshed_core.config import JobConfig
 from trainshed_core.config.script import Script, missing_script
+from trainshed_core.config.uploads import split_option
 from trainshed_core.errors import JobError
 from trainshed_core.folders import CODE_LIMITS, is_litter
 from trainshed_core.locks import locked
@@ -90,7 +91,8 @@ class WorkingCopy:
         """The script's arguments, in which each upload is the path of a file or folder."""
         uploads = self._uploads()
         return [
-            str(uploads[word][1]) if word in uploads else word for word in self._script.arguments
+            f"{option}{uploads[word][1] if word in uploads else word}"
+            for option, word in map(split_option, self._script.arguments)
         ]
 
     def publish(self) -> list[str]:
@@ -122,7 +124,7 @@ class WorkingCopy:
         A script may write wherever an argument points, so it gets a copy of all but large data.
         """
         uploads = {}
-        for word in self._script.arguments:
+        for _, word in map(split_option, self._script.arguments):
             if is_upload(path := Path(word)) and path.is_file():
                 source = as_sent(LocalFile(path, "script.args"), self._cache_dir)
                 name = path.name if source == path else path.stem

@@ -24,6 +24,7 @@ from trainshed.script.channel import Channel
 from trainshed.script.folder import WorkingCopy
 from trainshed.script.peers import torchrun_variables
 from trainshed.script.session import Session
+from trainshed.torch_private import use_agent_store_only_at
 from trainshed.training.failure import failure, is_out_of_memory
 from trainshed.usercode import add_relative_pythonpath
 from trainshed_core.config import JobConfig
@@ -32,6 +33,8 @@ from trainshed_core.errors import JobError
 from trainshed_core.protocol import AttemptSpec, Failed, Rendezvous
 
 _NEVER_SHADOWED = ("__main__", "trainshed", "trainshed_core")
+_BAD_USAGE = 2
+"""The exit code with which argparse and its like reject arguments."""
 
 
 def run_program(
@@ -47,6 +50,8 @@ def run_program(
     os.environ["PWD"] = str(copy.path)
     if config.script.torchrun:
         os.environ.update(torchrun_variables(spec, rendezvous))
+        if spec.world_size == 1:  # It may be written for `python`, and choose a port itself.
+            use_agent_store_only_at(rendezvous.port)
     _forget_the_parent(config)
     session = calls.session = Session(spec, config, channel, rendezvous)
     _guard_forks_and_exits(session, channel)
@@ -178,11 +183,13 @@ def _exit_code(error: BaseException) -> int:
 
 def _failure(error: BaseException, code: int, may_be_misled: bool) -> Failed:
     """`may_be_misled` says that the script has torchrun's variables, and just one CPU device."""
-    # argparse exits with 2. These would only repeat; for the rest, a restart may get further.
-    is_hopeless = isinstance(error, ImportError | SyntaxError) or code == 2
+    # These would only repeat; for the rest, a restart may get further.
+    is_hopeless = isinstance(error, ImportError | SyntaxError) or code == _BAD_USAGE
     failed = failure(error, None, has_worked=not is_hopeless)
     if isinstance(error, SystemExit):
-        return structs.replace(failed, message="")  # The supervisor knows the script's last words.
+        # The supervisor knows the script's last words. A parser's frames would only bury them.
+        frames = "" if code == _BAD_USAGE else failed.traceback
+        return structs.replace(failed, message="", traceback=frames)
     if isinstance(error, ModuleNotFoundError):
         hint = "Add that module to `code`, or its package to `environment.pip`"
         return structs.replace(failed, message=f"{failed.message}. {hint}")

@@ -6,7 +6,6 @@ not read again; one that was only touched or copied is known by its hash.
 
 import hashlib
 import os
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,14 +17,13 @@ from msgspec import Struct, json
 from trainshed.data.cache import is_upload
 from trainshed.data.files import locate
 from trainshed_core.config.data import idx_labels_beside
-from trainshed_core.config.uploads import find_texts, is_url
+from trainshed_core.config.uploads import find_texts, is_url, split_option
 from trainshed_core.errors import JobError
 from trainshed_core.folders import is_litter
 from trainshed_core.protocol import SCRIPT_STATE_FOLDER, AttemptSpec, PathInput, PathsRead
 
 HASH_SECONDS = 5
 """How long into an attempt its checkpoints wait for the hashes. After that, they go without."""
-_OPTION = re.compile("^[^/=]*=")
 """What comes before the path in an argument such as `--data=/data/rows.csv`."""
 
 
@@ -106,7 +104,7 @@ class InputRecord:
                 continue
             if place == "argument" or field == "script.path":
                 # A folder among the arguments is as often a cache as it is data.
-                path = _OPTION.sub("", source)
+                _, path = split_option(source)
                 if path.startswith("/") and os.path.isfile(path):  # noqa: PTH113
                     yield _Input(field, path, Path(path))
             elif place == "file":
