@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tests.support.training_code import CLASSES, FEATURES
+from trainshed import Step
 
 
 class Carries(nn.Module):
@@ -75,6 +76,59 @@ class Shuffles(nn.Linear):
 def normalised():
     """Its `weight` starts as a view of the trained one, and each forward pass replaces it."""
     return nn.utils.spectral_norm(nn.Linear(FEATURES, CLASSES))
+
+
+class LooksAhead(torch.optim.Optimizer):
+    """Adam inside, a counter, slow copies of the weights, and views of them."""
+
+    def __init__(self, groups):
+        self.inner = torch.optim.Adam(groups, lr=0.02, eps=1e-4)
+        super().__init__(self.inner.param_groups, self.inner.defaults)
+        self.fast = [p.data for group in self.param_groups for p in group["params"]]
+        self.slow, self.steps = [each.clone() for each in self.fast], 0
+
+    def step(self, closure=None):
+        loss = self.inner.step(closure)
+        self.steps += 1
+        self.param_groups[0]["lr"] *= 0.9
+        if self.steps % 4 == 0:
+            for slow, fast in zip(self.slow, self.fast, strict=True):
+                fast.copy_(slow.lerp_(fast, 0.5))
+        return loss
+
+
+def scheduled(groups):
+    optimizer = torch.optim.SGD(groups, lr=0.2)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+    optimizer.register_step_post_hook(lambda *_: scheduler.step())
+    return optimizer
+
+
+def lazy_without_weights():
+    return nn.Sequential(
+        nn.LazyBatchNorm1d(affine=False).eval(),
+        nn.Linear(FEATURES, CLASSES),
+    )
+
+
+class TapsALayer(Step):
+    """Reads the logits through a hook that it registers at its first batch."""
+
+    handle = None
+
+    def loss(self, run, batch):
+        self.handle = self.handle or run.model.register_forward_hook(self.keep)
+        run.model(*batch.args)
+        return nn.functional.cross_entropy(self.logits, batch.target)
+
+    def keep(self, module, inputs, output):
+        self.logits = output
+
+    def train_step(self, run, batch):
+        run.optimize("optimizer", self.loss(run, batch))
+
+    def validation_step(self, run, batch):
+        return self.loss(run, batch)
 
 
 class HooksItself(nn.Linear):

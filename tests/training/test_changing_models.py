@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
 from tests.support import awkward_code, training_code
 from tests.support.awkward_code import EDITS, PARTS, edit, edits, python, train_as_a_script
@@ -121,6 +122,14 @@ def test_a_layer_that_a_listener_adds_starts_alike_on_all_ranks(run):
     assert_matches(run(config, "shared"), train_as_a_script(config)[0])
     failure = run(job(edits("on_train_start", add)), "shared").failure
     assert '"head.weight" was added while the job ran' in failure.message
+
+
+def test_a_weight_that_is_made_after_the_last_update_needs_no_optimizer(run):
+    fold = edits("on_train_end", "nn.utils.remove_spectral_norm(model)")
+    model = {"type": "python", "factory": "tests.support.stateful_code:normalised"}
+    config = job(fold) | {"model": model}
+    plain = nn.utils.remove_spectral_norm(train_as_a_script(config)[0].model)
+    torch.testing.assert_close(run(config).finished().weights, dict(plain.state_dict()))
 
 
 def test_what_a_restart_cannot_rebuild_is_refused_by_name(run):

@@ -85,3 +85,14 @@ def test_hooks_are_found_by_kind():
     assert torch_private.hooks_of(layer)["forward hooks"] == {handles[0].id: print}
     assert torch_private.hooks_of(layer.bias) == {"backward hooks": {handles[1].id: print}}
     assert "global optimizer pre hooks" in torch_private.global_hooks()
+
+
+def test_what_was_compiled_is_found_again():
+    def double(x):
+        return 2 * x
+
+    assert torch_private.uncompiled(torch.compile(double, backend="eager")) is double
+    assert torch_private.uncompiled(double) is double
+    module = nn.Identity()
+    module.compile(backend="eager")
+    assert torch_private.COMPILED_CALL in vars(module)

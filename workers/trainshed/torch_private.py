@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+COMPILED_CALL = "_compiled_call_impl"
+"""The attribute that `Module.compile` sets."""
+
 
 def add_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     _each("add_", targets, sources)
@@ -91,6 +94,11 @@ def reset_of(module: nn.Module) -> Callable[[], object] | None:
 def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     """`left @ right + bias`. Its caller first checks that this exists and is right."""
     return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+def uncompiled(function: Any) -> Any:
+    """The function that torch.compile was given, or else the same one."""
+    return getattr(function, "_torchdynamo_orig_callable", function)
 
 
 def is_compiler_error(error: BaseException) -> bool:

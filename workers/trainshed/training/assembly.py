@@ -142,7 +142,9 @@ class _StatefulParts:
         rank = self._rank
         entries: Entries = {"modes": Entry(self.modes, per_rank=True)}
         if self.code_edits:
-            module_state = ModuleState(rank.job.modules, rank.collectives.device)
+            module_state = ModuleState(
+                rank.job.modules, rank.hooks.run.optimizers, rank.collectives.device
+            )
             entries["module_state"] = Entry(module_state, per_rank=True, in_fork=InFork.SAME_RECIPE)
             entries["code_edits"] = Entry(self.code_edits, per_rank=True, for_new_ranks=False)
         if isinstance(self.step, OwnStep):

@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,19 +11,20 @@ import torch
 from torch import nn
 from torch.nn.utils.prune import BasePruningMethod
 
-from trainshed.torch_private import global_hooks, hooks_of
+from trainshed.torch_private import COMPILED_CALL, global_hooks, hooks_of, uncompiled
 from trainshed.training.modules import JobModules
 from trainshed_core.errors import JobError
 
-_PUT_BACK_BY_THEIR_OWNERS = (
+_NEVER_MISSED = (
+    # These register their hooks again when they need them.
     "trainshed.training.",
     "torch.distributed.",
     "transformers.utils.output_capturing",
+    # Gradient checkpointing changes no result.
+    "torch.utils.checkpoint",
+    "transformers.modeling_utils",
 )
-"""Hooks from these modules are registered again when they are needed."""
-
-_Place = tuple[str, int | None]
-"""Words for it, and the number of a hook."""
+"""The modules whose hooks and functions do not count."""
 
 
 class CodeEdits:
@@ -35,45 +37,71 @@ class CodeEdits:
         self, modules: JobModules, optimizers: Mapping[str, torch.optim.Optimizer]
     ) -> None:
         self._modules, self._optimizers = modules, optimizers
-        self._at_start = dict(self._code())
+        self._originals = list(self._code())
+        """Kept so that no other object gets the id of one."""
+        self._at_start = self._identities()
         self._missing = Counter[str]()
         """Those of the checkpoint that this attempt has not yet been seen to have."""
+        self._of_validation = Counter[str]()
+        """Those that first appeared in a validation's batches, and so may wait for the next."""
 
     def look(self) -> None:
         """Note which are back by now."""
         if self._missing:
             self._missing -= self._edits()
 
-    def expect_all_back(self) -> None:
-        if missing := self._missing and self._missing - self._edits():
-            first, *others = sorted(missing)
-            more = f" (and {len(others)} more)" if others else ""
-            raise JobError(
-                f"the job cannot go on from its checkpoint: job code had changed {first}{more}, "
-                "and a restart builds the model and the optimizers anew. Make that change in the "
-                "model's factory, or again in a listener's on_resume"
-            )
+    def expect_back(self) -> None:
+        """Call after the first update."""
+        self.look()
+        _expect_none(self._missing - self._of_validation)
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """All must be back by its end."""
+        before = self._edits()
+        try:
+            yield
+        finally:
+            after = self._edits()
+            self._of_validation |= after - before
+        _expect_none(self._missing - after)
         self._missing.clear()
 
-    def state_dict(self) -> dict[str, int]:
-        return dict(self._edits() | self._missing)
+    def state_dict(self) -> dict[str, dict[str, int]]:
+        return {
+            "edits": dict(self._edits() | self._missing),
+            "of_validation": dict(self._of_validation),
+        }
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self._missing = Counter(state)
+    def load_state_dict(self, state: dict[str, dict[str, int]]) -> None:
+        self._missing = Counter(state["edits"])
+        self._of_validation = Counter(state["of_validation"])
 
     def _edits(self) -> Counter[str]:
-        then, now = self._at_start, dict(self._code())
-        return Counter(place[0] for place in then | now if then.get(place) != now.get(place))
+        """By place, how much was added or removed. What was put back as it was is no edit."""
+        then, now = self._at_start, self._identities()
+        return Counter(place for place, *_ in ((then - now) + (now - then)).elements())
 
-    def _code(self) -> Iterator[tuple[_Place, object]]:
+    def _identities(self) -> Counter[tuple[str, int, int]]:
+        """A bound method is made anew at each look-up, so it is known by its two parts."""
+        return Counter(
+            (place, id(code.__func__), id(code.__self__))
+            if inspect.ismethod(code)
+            else (place, id(code), 0)
+            for place, code in self._code()
+        )
+
+    def _code(self) -> Iterator[tuple[str, object]]:
+        """Each piece, after words for its place."""
         yield from _hooks(global_hooks(), "torch")
         for name, holder in self._modules.named_holders().items():
             owner = f'"{name}"' if name else "the model"
             for key, value in vars(holder).items():
-                if _is_own_function(holder, key, value):
-                    yield (f"the function {key} of {owner}", None), value
+                is_function = inspect.isroutine(value) or isinstance(value, partial)
+                if is_function and _counts(value) and not _is_usual(holder, key, value):
+                    yield f"the function {key} of {owner}", uncompiled(value)
             if isinstance(holder, nn.Module):
-                yield (f"the class of {owner}", None), type(holder)
+                yield f"the class of {owner}", type(holder)
                 yield from _hooks(hooks_of(holder), owner)
         for name, parameter in self._modules.named_parameters().items():
             yield from _hooks(hooks_of(parameter), f'"{name}"')
@@ -81,20 +109,38 @@ class CodeEdits:
             yield from _hooks(hooks_of(optimizer), f'the optimizer "{name}"')
 
 
-def _hooks(tables: Mapping[str, Mapping[int, Any]], owner: str) -> Iterator[tuple[_Place, object]]:
+def _expect_none(missing: Counter[str]) -> None:
+    if missing:
+        first, *others = sorted(missing)
+        more = f" (and {len(others)} more)" if others else ""
+        raise JobError(
+            f"the job cannot go on from its checkpoint: job code had changed {first}{more}, "
+            "and a restart builds the model and the optimizers anew. Make that change in the "
+            "model's factory, or again in a listener's on_resume"
+        )
+
+
+def _hooks(tables: Mapping[str, Mapping[int, Any]], owner: str) -> Iterator[tuple[str, object]]:
     for kind, table in tables.items():
-        for number, hook in table.items():
-            function = hook.func if isinstance(hook, partial) else hook
-            source = str(getattr(function, "__module__", ""))
-            # Loading a pruned weight brings its hook back.
-            if not (
-                source.startswith(_PUT_BACK_BY_THEIR_OWNERS) or isinstance(hook, BasePruningMethod)
-            ):
-                yield (f"the {kind} of {owner}", number), True
+        yield from ((f"the {kind} of {owner}", hook) for hook in table.values() if _counts(hook))
 
 
-def _is_own_function(holder: object, key: str, value: object) -> bool:
-    """False for its class's method, which code that patches one for a while puts back."""
-    if inspect.ismethod(value) and value.__self__ is holder:
-        return value.__func__ is not getattr(type(holder), key, None)
-    return inspect.isroutine(value) or isinstance(value, partial)
+def _counts(code: object) -> bool:
+    function = code.func if isinstance(code, partial) else code
+    source = str(getattr(function, "__module__", ""))
+    # Loading a pruned weight brings its hook back.
+    return not (source.startswith(_NEVER_MISSED) or isinstance(code, BasePruningMethod))
+
+
+def _is_usual(holder: Any, key: str, value: object) -> bool:
+    """Whether the holder runs this anyway: a method that was compiled, or patched and put back."""
+    method = uncompiled(value)
+    if not inspect.ismethod(method):
+        return False
+    if key == COMPILED_CALL:
+        return True
+    if hasattr(type(holder), key):
+        return method.__self__ is holder and method.__func__ is getattr(type(holder), key)
+    with suppress(AttributeError):  # A wrapper such as PEFT's looks it up in what it wraps.
+        return bool(type(holder).__getattr__(holder, key) == method)
+    return False

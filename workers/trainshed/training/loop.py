@@ -1,7 +1,7 @@
 """The training loop."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -128,10 +128,8 @@ class Loop:
         if self.code_edits:
             self.code_edits.look()
 
-    def _expect_code_edits(self) -> None:
-        """Call after the model has run, since it may make some of them itself."""
-        if self.code_edits:
-            self.code_edits.expect_all_back()
+    def _validating(self) -> AbstractContextManager[None]:
+        return self.code_edits.validating() if self.code_edits else nullcontext()
 
     def _sanity_check(self, validator: Validator) -> None:
         if JobCode.of(self.config).anywhere:
@@ -164,7 +162,8 @@ class Loop:
         )
         self.step(local)
         if is_first := state.iteration == self._first_iteration:
-            self._expect_code_edits()
+            if self.code_edits:  # Only now, since the model may make some of them itself.
+                self.code_edits.expect_back()
             self.checkpointer.prepare(self.optimizers.tensors())
         if self.local_steps:
             self.local_steps.updates_apart += 1
@@ -234,8 +233,8 @@ class Loop:
             # Weights that a listener has swapped in must not be stored as those that train.
             swapped = self.delivery.has_been_edited()
             with self.ema.applied():
-                scores = validator.score(at, may_suspend=not swapped)
-                self._expect_code_edits()
+                with self._validating():
+                    scores = validator.score(at, may_suspend=not swapped)
                 self.replicas.sync_buffers()
                 self.delivery.keep_validated()
             state.metrics = scores.metrics
@@ -296,12 +295,11 @@ class Loop:
         self.delivery.forget()
         at = self._run.at
         self._run.muted = True
-        with self.modules.untouched(), self.ema.applied():
+        with self.modules.untouched(), self.ema.applied(), self._validating():
             self.modules.model.eval()
             scores = validator.score(
                 at.copy(operation=validator.operation), quiet=True, may_suspend=False
             )
-            self._expect_code_edits()
         self.state.metrics = scores.metrics
         self.triggers.is_best |= self.best.improved_by_rescoring()
         self._run.at, self._run.muted = at, False

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainshed.step import Step
 from trainshed.torch_private import buffer_slots, hooks_of
 from trainshed.training.attributes import decode, encode, is_generator, is_of_job_code, refill
 from trainshed.training.tensors import is_ordinary, local_shard
@@ -22,8 +23,10 @@ LOSS_PREFIX = "(loss)"
 class JobModules:
     """Finds parameters and buffers anew at each call."""
 
-    def __init__(self, model: nn.Module, loss: nn.Module | None = None) -> None:
-        self.model, self.loss = model, loss
+    def __init__(
+        self, model: nn.Module, loss: nn.Module | None = None, step: Step | None = None
+    ) -> None:
+        self.model, self.loss, self._step = model, loss, step
 
     def _roots(self) -> Iterator[tuple[str, nn.Module]]:
         yield "", self.model
@@ -43,7 +46,7 @@ class JobModules:
         seen = set()
         for name, holder in holders:  # It grows as it is read.
             for key, value in vars(holder).items():
-                if id(value) not in seen and _is_plain_object(value):
+                if id(value) not in seen and is_plain_object(value):
                     seen.add(id(value))
                     holders.append((f"{name}.{key}".lstrip("."), value))
         return dict(holders)
@@ -70,8 +73,12 @@ class JobModules:
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
-        """Undo all that happens to the modules inside: to tensors, modes and other attributes."""
-        attributes = [(vars(each), dict(vars(each))) for each in self.named_holders().values()]
+        """Undo all that happens to the modules inside: to tensors, modes and other attributes.
+
+        The step's attributes go back too, since they may say what it has done to the modules.
+        """
+        holders = [*self.named_holders().values(), *([self._step] if self._step else [])]
+        attributes = [(vars(each), dict(vars(each))) for each in holders]
         values = [value for _, saved in attributes for value in saved.values()]
         containers = [(x, copy(x)) for x in values if isinstance(x, list | dict | set | deque)]
         generators = [(x, encode(x)) for x in values if is_generator(x)]
@@ -101,7 +108,7 @@ class JobModules:
                     _put_back(tensor, data, content)
 
 
-def _is_plain_object(value: object) -> bool:
+def is_plain_object(value: object) -> bool:
     if isinstance(value, nn.Module | Tensor | type | torch.optim.Optimizer):
         return False
     is_own = isinstance(value, SimpleNamespace | Namespace) or is_of_job_code(type(value))

@@ -37,6 +37,8 @@ class Optimizers:
         }
         self.first = next(iter(self.by_name.values()))
         self._iteration, self._scale = 0, 1.0
+        self._without_optimizer: list[str] = []
+        """Parameters that job code has added, and that require gradients in vain."""
         self.before_updates: list[Callable[[], None]] = []
         """Called whenever weights are about to change, while those require their gradients."""
 
@@ -48,6 +50,11 @@ class Optimizers:
     def prepare(self, place: str) -> None:
         """Take in what job code has changed since the last call. `place` names this call."""
         self.follow_model(place)
+        if self._without_optimizer:  # Only now: after the last update, none is needed.
+            raise JobError(
+                f'model: "{self._without_optimizer[0]}" was added while the job ran, and no '
+                "optimizer has it; pass it to run.optimizer.add_param_group, or freeze it"
+            )
         for each in self.by_name.values():
             each.groups.schedule(self._iteration, self._scale)
         for call in self.before_updates:
@@ -93,14 +100,13 @@ class Optimizers:
         self._collectives.broadcast(list(added.values()))  # Each rank drew its own.
         for each in self.by_name.values():
             each.follow(parameters)
+        self._without_optimizer = [
+            name
+            for name in (*self._without_optimizer, *added)
+            if name in trained
+            and all(name not in x.reducer.parameters for x in self.by_name.values())
+        ]
         for name, parameter in trained.items():
-            if name in added and all(
-                name not in x.reducer.parameters for x in self.by_name.values()
-            ):
-                raise JobError(
-                    f'model: "{name}" was added while the job ran, and no optimizer has it; pass '
-                    "it to run.optimizer.add_param_group, or freeze it"
-                )
             if self._reducers.sharded and parameter.dtype in HALF_TYPES.values():
                 raise JobError(
                     f'sharding: fsdp cannot start to train "{name}", which it holds in 16 bits; '

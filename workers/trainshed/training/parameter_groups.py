@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trainshed.components.base import OptimizerPlan, ParameterGroup
 from trainshed.components.optimizers import prepare_state
+from trainshed.training.optimizer_parts import still_sharing, wrapped_by
 from trainshed.training.packing import copied
 from trainshed.training.reducers.base import Parameters, Reducer
 from trainshed.training.schedules import KEYS, Group, GroupSchedule
@@ -187,6 +188,13 @@ class ParameterGroups:
         return {
             "kind": self._kind(),
             "state": reducer.gather_state(state),
+            "wrapped": {
+                key: reducer.gather_state(
+                    {self._names[p]: x for p, x in inner.state.items() if p in self._names}
+                )
+                for key, inner in wrapped_by(self.optimizer).items()
+                if inner.state is not self.optimizer.state
+            },
             "scale": self._scale,
             **copied(rest, "the optimizer's state_dict()"),
         }
@@ -211,10 +219,7 @@ class ParameterGroups:
             return
         mine = self.optimizer.state_dict() | saved["more"]
         mine["state"] |= saved["shared"]
-        for index, name in enumerate(self._names_in_order()):
-            if name in saved["state"]:
-                local = _localizer(name, reducer)
-                mine["state"][index] = {key: local(x) for key, x in saved["state"][name].items()}
+        mine["state"] |= self._by_index(self.optimizer, saved["state"], reducer)
         if not fork:
             self._scale = saved["scale"]
             for group, options in zip(mine["param_groups"], saved["options"], strict=True):
@@ -222,7 +227,23 @@ class ParameterGroups:
                 group |= {k: v for k, v in self.optimizer.defaults.items() if k in _KERNEL_OPTIONS}
             for schedule, state in zip(self._schedules, saved["schedules"], strict=True):
                 schedule.load_state_dict(state)
-        self.optimizer.load_state_dict(mine)
+        wrapped = wrapped_by(self.optimizer)
+        with still_sharing([*wrapped.values(), self.optimizer] if wrapped else []):
+            for key in wrapped.keys() & saved.get("wrapped", {}).keys():
+                state = self._by_index(wrapped[key], saved["wrapped"][key], reducer)
+                wrapped[key].load_state_dict(wrapped[key].state_dict() | {"state": state})
+            self.optimizer.load_state_dict(mine)
+
+    def _by_index(
+        self, optimizer: torch.optim.Optimizer, state: dict[str, Any], reducer: Reducer
+    ) -> dict[int, Any]:
+        """This rank's part of a stored state, numbered as in that optimizer's `state_dict`."""
+        names = [self._names.get(p) for group in optimizer.param_groups for p in group["params"]]
+        return {
+            index: {key: _localizer(name, reducer)(x) for key, x in state[name].items()}
+            for index, name in enumerate(names)
+            if name is not None and name in state
+        }
 
     def _names_in_order(self) -> list[str]:
         return [name for group in self.optimizer.param_groups for name in self._names_in(group)]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from trainshed.components.base import Loss
 from trainshed.components.initializers import fills_of, initialize
@@ -103,7 +104,7 @@ def build_job(
         scored_by_step=validates_itself(step),
     )
     loss = None if config.operation == "inference" else build_loss(config, model, tasks, device)
-    modules = JobModules(model, loss.module if loss else None)
+    modules = JobModules(model, loss.module if loss else None, step)
     if modules.loss is not None:
         if sharded:
             check_loss(modules)
@@ -134,7 +135,7 @@ def _build_model(
 ) -> tuple[nn.Module, MetaModel]:
     model = build_model(config, data.info)
     meta = MetaModel(model)
-    if any(map(nn.parameter.is_lazy, model.parameters())):
+    if _has_lazy_layers(model):
         _size_lazy_layers(model, config, data, collectives)
     if not meta:
         initialize(model, config)
@@ -180,6 +181,12 @@ def _set_weights(
         drawn = (t for name, t in tensors.items() if name not in loaded and is_ordinary(t))
         collectives.broadcast(list(drawn))
     return sharded
+
+
+def _has_lazy_layers(model: nn.Module) -> bool:
+    """Some have no weights, such as a norm that is not affine."""
+    of_torch = any(isinstance(module, LazyModuleMixin) for module in model.modules())
+    return of_torch or any(map(nn.parameter.is_lazy, model.parameters()))
 
 
 def _size_lazy_layers(
