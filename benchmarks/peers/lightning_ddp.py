@@ -52,6 +52,7 @@ def main() -> None:
     answer = {name: train(config) for name, config in read_task()["configs"].items()}
     if os.environ["RANK"] == "0":
         write_answer(answer)
+    torch.distributed.destroy_process_group()  # Or gloo's threads may abort the exit.
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def logs(bench: Bench) -> None:
     for way in bench.ways:
         with bench.measure("log: read it all", f"{lines:,} lines", way):
             found = way.count_log_lines(job_id)
-        expect("log lines", found, lines)
+        expect("log lines", found, lines + 1)  # The job also prints the task that it infers.
 
 
 def jobs(bench: Bench) -> None:
