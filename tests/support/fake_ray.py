@@ -28,7 +28,7 @@ from trainshed_service.housekeeping import storage_probe
 from trainshed_service.scheduler import awake, cluster, disks, pool, ray_private, watchdog
 from trainshed_service.scheduler.embedded_cluster import EmbeddedCluster
 from trainshed_service.scheduler.loop import run_scheduler
-from trainshed_service.scheduler.messages import FromScheduler, Seen, Stop, Wake, WorkLost
+from trainshed_service.scheduler.messages import FromScheduler, Seen, Stop, Wake, Watch, WorkLost
 from trainshed_service.scheduler.shared_cluster import SharedCluster
 from trainshed_service.settings import Settings
 from trainshed_service.store.database import Database
@@ -43,6 +43,7 @@ class FakeDevice:
     """A device's actor. Its rank makes one update, and then does what the test says."""
 
     def __init__(self, fake_ray, group, node):
+        self.pace_seconds = None
         self.ray, self.group, self.node = fake_ray, group, node
         self.spec = None
         self.dead = False
@@ -69,7 +70,8 @@ class FakeDevice:
         self.progress(0)
         self.spec = launch.spec
 
-    async def poll(self, acknowledged, _pace_seconds):
+    async def poll(self, acknowledged, pace_seconds):
+        self.pace_seconds = pace_seconds
         await asyncio.sleep(TICK_SECONDS)
         return self._messages[acknowledged:]
 
@@ -216,6 +218,9 @@ class Rig:
 
     def wake(self, job_id=None):
         self._link.sendall(frame(Wake(job_id)))
+
+    def watch(self, job_id):
+        self._link.sendall(frame(Watch(job_id)))
 
     def stop(self):
         self._link.sendall(frame(Stop()))

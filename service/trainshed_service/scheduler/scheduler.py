@@ -86,8 +86,8 @@ class Scheduler:
         if entry.attempt and not entry.watched:
             entry.attempt.hurry()
         entry.watched_until = time.monotonic() + WATCH_SECONDS
-        ranks = sum(len(attempt.devices) for other, attempt in self.running if other.watched)
-        entry.watched_pace_seconds = watched_pace_seconds(ranks)
+        watched = sum(other.watched for other, _ in self.running)
+        entry.watched_pace_seconds = watched_pace_seconds(watched)
 
     async def schedule(self) -> float | None:
         """Gives the seconds until a job's back-off ends, if one is waiting for that."""

@@ -14,13 +14,13 @@ PACE_SECONDS = 1
 WATCHED_PACE_SECONDS = 0.08
 """The same while somebody reads the job."""
 WATCHED_DELIVERIES_PER_SECOND = 25
-"""The ranks of all jobs that are being read share so many, or readers would starve each other."""
+"""All jobs that are being read share so many, or storing events would starve their readers."""
 REPORT_SECONDS = 0.5
 """How often a job's row is told its progress."""
 
 
-def watched_pace_seconds(watched_ranks: int) -> float:
-    shared = watched_ranks / WATCHED_DELIVERIES_PER_SECOND
+def watched_pace_seconds(watched_jobs: int) -> float:
+    shared = watched_jobs / WATCHED_DELIVERIES_PER_SECOND
     return min(max(shared, WATCHED_PACE_SECONDS), PACE_SECONDS)
 
 
