@@ -92,7 +92,8 @@ class Chaos:
         return f"{jobs}\n{self.service.get('/v1/cluster')}\n{self.service.log.read_text()[-5000:]}"
 
     def ranks(self):
-        return [device for device in self.service.devices() if device["pid"]]
+        """A job that was cancelled and deleted may hold its devices for a moment longer."""
+        return [d for d in self.service.devices() if d["pid"] and d["job"] in self.open]
 
     def timeline(self, job_id):
         return self.service.get(f"/v1/jobs/{job_id}/timeline")["timeline"]
