@@ -50,10 +50,10 @@ def save_job(client: Client, job: Job, folder: Path, checkpoint: str | None = No
     elif checkpoint or kept:
         which = checkpoint or ("best" if any(each.best for each in kept) else "latest")
         files += client.download_checkpoint(job, folder / CHECKPOINT, which)
-    if "loss" in job.latest.get(Operation.TRAINING, {}):
+    if (curves := _curves_file(job)) == HISTORY:
         query = {"operation": Operation.TRAINING, "points": MAX_POINTS}
         files.append(client.export_history(job, folder / HISTORY, "loss", **query))
-    elif is_script and job.latest:  # None of its series is known to be the main one.
+    elif curves == EVENTS:
         files.append(client.export_events(job, folder / EVENTS))
     folder.mkdir(parents=True, exist_ok=True)
     for name, record in {EPOCHS: client.epochs(job), JOB: job}.items():
@@ -64,6 +64,13 @@ def save_job(client: Client, job: Job, folder: Path, checkpoint: str | None = No
     for file in earlier - set(files):
         file.unlink()
     return files
+
+
+def _curves_file(job: Job) -> str | None:
+    """A script without a `loss` has no series that is known to be the main one, so all go."""
+    if "loss" in job.latest.get(Operation.TRAINING, {}):
+        return HISTORY
+    return EVENTS if job.config.get("script") and job.latest else None
 
 
 class _SavedJob(Schema):
@@ -88,7 +95,8 @@ def _saved_files(client: Client, folder: Path) -> set[Path]:
     files = {folder / name for name in (HISTORY, EPOCHS, SWEEP)}
     with suppress(NotFound):
         files |= _present(folder / ARTIFACTS, (item.name for item in client.artifacts(job_id)))
-        files.add(folder / EVENTS)
+        if curves := _curves_file(client.job(job_id)):
+            files.add(folder / curves)
         for kept in client.checkpoints(job_id) if (folder / CHECKPOINT).is_dir() else []:
             saved = client.checkpoint_files(job_id, kept.iteration).files
             files |= _present(folder / CHECKPOINT, (file.name for file in saved))

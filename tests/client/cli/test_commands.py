@@ -102,6 +102,13 @@ def test_a_scripts_checkpoint_and_values_are_saved_and_make_way_for_the_next_job
     assert not Path("out/events.csv").exists()
 
 
+def test_a_download_leaves_the_users_own_events_file(trainshed, trained):
+    trainshed("download", trained.id, "-o", "out")
+    Path("out/events.csv").write_text("the user's")
+    trainshed("download", trained.id, "-o", "out")
+    assert Path("out/events.csv").read_text() == "the user's"
+
+
 def test_a_job_with_no_model_leaves_the_model_of_another_alone(api, trainshed, trained):
     trainshed("download", trained.id, "-o", "out")
     job = api.start()
