@@ -24,7 +24,6 @@ from trainshed_core.protocol import SCRIPT_STATE_FOLDER, AttemptSpec, PathInput,
 
 HASH_SECONDS = 5
 """How long into an attempt its checkpoints wait for the hashes. After that, they go without."""
-"""What comes before the path in an argument such as `--data=/data/rows.csv`."""
 
 
 class Version(Struct):
